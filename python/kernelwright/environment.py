@@ -1,0 +1,70 @@
+"""The process environment, read once at an entry point and passed down."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelwright.errors import InputError
+from kernelwright.files import plain_alias
+
+_SWITCH_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+@dataclass(frozen=True)
+class Environment:
+    variables: Mapping[str, str]
+
+    @classmethod
+    def current(cls) -> Environment:
+        return cls(dict(os.environ))
+
+    def get(self, name: str) -> str | None:
+        """The variable's value. A blank one counts as unset."""
+        return self.variables.get(name, "").strip() or None
+
+    def switch(self, name: str) -> bool | None:
+        value = self.get(name)
+        if value is not None and value.lower() not in _SWITCH_WORDS:
+            raise InputError(
+                f"{name}={value!r} is neither on nor off.",
+                f"Use one of {', '.join(_SWITCH_WORDS)}.",
+            )
+        return None if value is None else _SWITCH_WORDS[value.lower()]
+
+    @property
+    def home(self) -> Path:
+        """Where toolchains and environments live, under a name that every tool can take."""
+        explicit = self.get("KERNELWRIGHT_HOME")
+        if explicit:
+            return _folder(explicit, "KERNELWRIGHT_HOME")
+        caches = self.get("XDG_CACHE_HOME") or Path(self.get("HOME") or Path.home(), ".cache")
+        return _folder(Path(caches, "kernelwright"), "KERNELWRIGHT_HOME")
+
+    @property
+    def cache_dir(self) -> Path:
+        """Where every reusable result lives."""
+        explicit = self.get("KERNELWRIGHT_CACHE_DIR")
+        return _folder(explicit or self.home / "cache", "KERNELWRIGHT_CACHE_DIR")
+
+    @property
+    def max_jobs(self) -> int | None:
+        value = self.get("MAX_JOBS")
+        if value is not None and not (value.isascii() and value.isdigit() and int(value) > 0):
+            raise InputError(f"MAX_JOBS={value!r} is not a positive whole number.")
+        return None if value is None else int(value)
+
+
+def _folder(location: str | Path, variable: str) -> Path:
+    folder = Path(location).expanduser().absolute()
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file.", f"Set {variable} to a folder.")
+    alias = plain_alias(folder)
+    if alias != folder:
+        folder.mkdir(parents=True, exist_ok=True)  # nothing can be created through a dangling link
+    return alias

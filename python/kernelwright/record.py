@@ -1,0 +1,60 @@
+"""The build record that every wheel carries in its .dist-info folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from kernelwright.cell import TorchAbi
+from kernelwright.errors import InputError
+
+RECORD_NAME = "kernelwright.json"
+RECORD_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class BuildRecord:
+    """What a wheel was built with and for. It holds no path, time or host name."""
+
+    cell: str
+    label: str
+    #: The toolkit's release, such as "13.0", and nvcc's full version.
+    cuda: str
+    nvcc: str
+    host_compiler: str
+    #: The torch that was compiled against, and the CUDA release that it was built for.
+    torch: str
+    torch_cuda: str
+    torch_abi: TorchAbi
+    python: str
+    #: The request, in canonical form.
+    archs: str
+    #: The oldest torch release that a stable-ABI binary runs on.
+    stable_abi: str | None = None
+    backend: str = "cuda"
+    kernelwright: str = ""
+    #: Every flag that was changed, and whatever else a reader should know about the build.
+    notes: list[str] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": RECORD_FORMAT, **dataclasses.asdict(self)}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes, origin: str) -> BuildRecord:
+        try:
+            stored = json.loads(text)
+            if stored["format"] > RECORD_FORMAT:
+                raise InputError(
+                    f"{origin} has format {stored['format']}, and this kernelwright reads up to "
+                    f"{RECORD_FORMAT}.",
+                    "Upgrade kernelwright.",
+                )
+            known = {each.name for each in dataclasses.fields(cls)}
+            return cls(**{key: value for key, value in stored.items() if key in known})
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{origin} is not a valid build record: {error}") from None
