@@ -1,0 +1,77 @@
+"""A CPython that can build extensions: an installed one if it fits, else conda-forge's."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from kernelwright import process
+from kernelwright.environment import Environment
+from kernelwright.errors import CommandError
+from kernelwright.provision import conda
+from kernelwright.provision.store import Say, Slot
+from kernelwright.toolchain.toolkit import is_program
+from kernelwright.versions import Release
+
+_DESCRIBE = """
+import json, sys, sysconfig
+kind = [sys.implementation.name, *sys.version_info[:2], sys.abiflags]
+print(json.dumps([kind, sys._base_executable, sysconfig.get_path("include")]))
+"""
+
+
+def provision_interpreter(python: Release, env: Environment, say: Say) -> Path:
+    if installed := find_interpreter(python, env):
+        return installed
+    slot = interpreter_slot(python, env)
+    abi = f"python_abi {python}.* *_cp{python.major}{python.minor}"  # not the free-threaded one
+    slot.ensure(lambda: conda.install([f"python={python}", abi], slot.folder, env), say)
+    return slot.folder / slot.essential
+
+
+def interpreter_slot(python: Release, env: Environment) -> Slot:
+    return Slot.named(
+        env.home / "pythons" / f"cpython-{python}",
+        [conda.subdir()],
+        f"Python {python} from conda-forge",
+        f"bin/python{python}",
+    )
+
+
+def find_interpreter(python: Release, env: Environment) -> Path | None:
+    programs = filter(is_program, _candidates(python, env))
+    return next(filter(None, (_usable(program, python, env) for program in programs)), None)
+
+
+def _candidates(python: Release, env: Environment) -> Iterator[Path]:
+    name = f"python{python}"
+    yield Path(sys.base_prefix, "bin", name)
+    home = Path(env.get("HOME") or Path.home())
+    pyenv = Path(env.get("PYENV_ROOT") or home / ".pyenv", "versions")
+    managed = Path(env.get("UV_PYTHON_INSTALL_DIR") or home / ".local/share/uv/python")
+    for collection in (pyenv, managed):
+        yield from sorted(collection.glob(f"*/bin/{name}"), reverse=True)
+    for folder in filter(None, (env.get("PATH") or "").split(os.pathsep)):
+        yield Path(folder, name)
+
+
+def _usable(program: Path, python: Release, env: Environment) -> Path | None:
+    """The interpreter behind `program`, which may be a shim or belong to a venv."""
+    try:
+        done = process.capture([program, "-IB", "-c", _DESCRIBE], env=env.variables, timeout=60)
+        kind, executable, include = json.loads(done.stdout)
+    except (CommandError, ValueError):
+        return None
+    fits = kind == ["cpython", *python, ""] and _has_whole_headers(Path(include))
+    return Path(executable).resolve() if fits else None
+
+
+def _has_whole_headers(include: Path) -> bool:
+    config = include / "pyconfig.h"
+    if not (config.is_file() and (include / "Python.h").is_file()):
+        return False
+    # Debian's only forwards to a file in /usr/include, where a compiler with a sysroot never looks.
+    return b"-linux-gnu/python" not in config.read_bytes()

@@ -1,0 +1,95 @@
+"""The Python environment of a build: a small venv of build tools that sees a shared torch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelwright import process
+from kernelwright.cell import TorchSource
+from kernelwright.environment import Environment
+from kernelwright.errors import ToolchainError
+from kernelwright.files import write_atomically
+from kernelwright.provision import conda, uv
+from kernelwright.provision.interpreter import provision_interpreter
+from kernelwright.provision.requirements import parse_requirements, with_build_tools
+from kernelwright.provision.store import Say, Slot
+from kernelwright.provision.torch_env import check_cuda, provision_torch
+from kernelwright.toolchain.torch import TorchInstall, find_torch
+from kernelwright.versions import Release
+
+_BUILD_IMPORTS = (
+    "import build.__main__, setuptools.build_meta, setuptools.command.bdist_wheel, "
+    "setuptools.command.build_ext, setuptools.config.pyprojecttoml"
+)
+
+
+@dataclass(frozen=True)
+class PythonEnv:
+    python: Path
+    prefix: Path
+    #: In import order.
+    site_dirs: tuple[Path, ...]
+    #: None only if none was asked for.
+    torch: TorchInstall | None
+    #: Each as name==version.
+    packages: tuple[str, ...]
+
+
+def provision_python_env(
+    python: Release,
+    torch: TorchSource | None,
+    cuda: Release,
+    requirements: Sequence[str],
+    env: Environment,
+    say: Say,
+) -> PythonEnv:
+    """An environment that others share, so never install into it."""
+    wanted = parse_requirements(requirements, python)
+    installed, shared_packages = provision_torch(python, torch, env, say) if torch else (None, [])
+    if installed:
+        check_cuda(installed, cuda, say)
+    shared = [installed.site_dir] if installed else []
+    needed = with_build_tools(wanted, python, installed, say)
+    slot = Slot.named(
+        env.home / "envs" / f"tools-py{python}",
+        [conda.subdir(), *map(str, shared), *shared_packages, *needed],
+        conda.without_passwords(f"{', '.join(needed)} for Python {python}"),
+        "bin/python",
+    )
+
+    def install() -> tuple[str, ...]:
+        uv.create_venv(slot.folder, provision_interpreter(python, env, say), env)
+        uv.install(slot.folder, needed, env, excluded=["torch"] if installed else [])
+        own = uv.site_dir(slot.folder)
+        write_atomically(own / "shared-torch.pth", "".join(f"{folder}\n" for folder in shared))
+        # Byte-compiles what builds import, even for users who set PYTHONDONTWRITEBYTECODE.
+        warm_up: process.Command = [slot.folder / "bin/python", "-I", "-c", _BUILD_IMPORTS]
+        process.capture(warm_up, env=uv.clean_variables(env), check=False)
+        return uv.installed_packages([own, *shared])
+
+    packages = tuple(slot.ensure(install, say))
+    site_dirs = (uv.site_dir(slot.folder), *shared)
+    return PythonEnv(slot.folder / "bin/python", slot.folder, site_dirs, installed, packages)
+
+
+def current_python_env(env: Environment) -> PythonEnv:
+    """The running interpreter, for system mode."""
+    search_path = [Path(entry).absolute() for entry in sys.path if os.path.isdir(entry)]
+    torch = find_torch(search_path)
+    if torch is None or not (torch.cuda or torch.hip):
+        found = f"torch {torch.version}, which has no CUDA," if torch else "no torch"
+        raise ToolchainError(
+            f"System mode builds with the installed torch, but there is {found} in {sys.prefix}.",
+            "Install a CUDA build of torch there, or leave system mode to have one installed.",
+        )
+    site_dirs = tuple(
+        folder
+        for folder in dict.fromkeys(search_path)
+        if folder.name in ("site-packages", "dist-packages") or folder == torch.site_dir
+    )
+    packages = uv.installed_packages(site_dirs)
+    return PythonEnv(Path(sys.executable), Path(sys.prefix), site_dirs, torch, packages)

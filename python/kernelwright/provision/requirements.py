@@ -1,0 +1,89 @@
+"""Merging a project's build requirements with our pinned build tools."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Iterable, Sequence
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from kernelwright.data import table
+from kernelwright.errors import InputError
+from kernelwright.provision.store import Say
+from kernelwright.toolchain.torch import TorchInstall
+from kernelwright.versions import Release
+
+
+def parse_requirements(texts: Iterable[str], python: Release) -> list[Requirement]:
+    """Those that apply to this Python, without their markers."""
+    markers = {"python_version": str(python), "python_full_version": f"{python}.0", "extra": ""}
+    applying = []
+    for text in texts:
+        try:
+            requirement = Requirement(text)
+        except InvalidRequirement:
+            raise InputError(
+                f"{text!r} is not a requirement.", 'Write it like "numpy>=2" or "name @ URL".'
+            ) from None
+        if requirement.marker is None or requirement.marker.evaluate(markers):
+            requirement.marker = None
+            requirement.name = canonicalize_name(requirement.name)
+            applying.append(requirement)
+    return applying
+
+
+def with_build_tools(
+    wanted: Sequence[Requirement], python: Release, torch: TorchInstall | None, say: Say
+) -> list[str]:
+    """What to install. A pin of ours gives way where the project rules it out."""
+    floor = _oldest_setuptools(torch, python)
+    kept = [each for each in wanted if _is_kept(each, floor, torch, say)]
+    pins = {pin.name: pin for pin in parse_requirements(table("pins")["build_tools"], python)}
+    # What a pin already satisfies is left out, so that more projects share an environment.
+    rest = [each for each in kept if each.name not in pins or not _admits(each, pins[each.name])]
+    for requirement in rest:
+        pins.pop(requirement.name, None)
+    rest += [each for each in kept if each.name not in pins]
+    floors = [] if "setuptools" in pins else [f"setuptools>={floor}"]
+    return sorted({*map(str, rest), *map(str, pins.values()), *floors})
+
+
+def _is_kept(wanted: Requirement, floor: Version, torch: TorchInstall | None, say: Say) -> bool:
+    if wanted.name == "torch" and torch:
+        if wanted.url or not wanted.specifier.contains(torch.version, prereleases=True):
+            say(f"The project asks for {wanted}; using this cell's torch {torch.version} instead")
+        return False
+    if wanted.name == "setuptools" and not _reaches(wanted.specifier, floor):
+        say(f"The project asks for {wanted}, but the build needs {floor} or newer; overriding it")
+        return False
+    return True
+
+
+def _admits(requirement: Requirement, pin: Requirement) -> bool:
+    (pinned,) = pin.specifier
+    return not (requirement.url or requirement.extras) and pinned.version in requirement.specifier
+
+
+def _reaches(specifiers: SpecifierSet, floor: Version) -> bool:
+    """Whether no clause caps the version below `floor`."""
+    return all(
+        clause.operator in (">", ">=", "!=")
+        or clause.contains(str(floor))
+        or Version(clause.version.removesuffix(".*")) > floor
+        for clause in specifiers
+    )
+
+
+def _oldest_setuptools(torch: TorchInstall | None, python: Release) -> Version:
+    path = [str(torch.site_dir)] if torch else []
+    floors = [
+        Version(clause.version)
+        for found in importlib.metadata.distributions(name="torch", path=path)
+        for needed in parse_requirements(found.requires or (), python)
+        for clause in needed.specifier
+        if needed.name == "setuptools" and clause.operator == ">="
+    ]
+    return max([Version(table("pins")["oldest_setuptools"]), *floors])

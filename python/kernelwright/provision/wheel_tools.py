@@ -1,0 +1,30 @@
+"""auditwheel and patchelf, pinned, in an environment of their own."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from kernelwright.data import table
+from kernelwright.environment import Environment
+from kernelwright.provision import conda, uv
+from kernelwright.provision.store import Say, Slot
+
+
+def provision_wheel_tools(env: Environment, say: Say) -> Path:
+    """The folder that holds both programs. auditwheel needs it on PATH."""
+    slot = wheel_tools_slot(env)
+
+    def install() -> tuple[str, ...]:
+        uv.create_venv(slot.folder, Path(sys.executable), env)
+        uv.install(slot.folder, table("pins")["wheel_tools"], env, byte_compile=True)
+        return uv.installed_packages([uv.site_dir(slot.folder)])
+
+    slot.ensure(install, say)
+    return slot.folder / "bin"
+
+
+def wheel_tools_slot(env: Environment) -> Slot:
+    tools = table("pins")["wheel_tools"]
+    recipe = [conda.subdir(), *tools]
+    return Slot.named(env.home / "envs/wheel-tools", recipe, " and ".join(tools), "bin/python")

@@ -1,0 +1,1 @@
+"""Probes for what is installed: CUDA toolkits, host compilers and torch."""

@@ -1,0 +1,80 @@
+"""Finding every CUDA toolkit on the machine. Choosing one is a separate step."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kernelwright.environment import Environment
+from kernelwright.errors import InputError
+from kernelwright.toolchain.toolkit import Toolkit, ask_nvcc, is_program, read_version, toolkit_at
+
+HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
+SYSTEM_FOLDERS = (Path("/usr/local"), Path("/opt"))
+
+
+def find_toolkits(env: Environment, site_dirs: Sequence[Path]) -> list[Toolkit]:
+    """Every toolkit once, the most deliberately named first."""
+    found: dict[Path, Toolkit] = {}
+    if explicit := _explicit_toolkit(env):
+        found[explicit.nvcc.resolve()] = explicit
+    for program, origin in _candidates(env, site_dirs):
+        if program.resolve() not in found and (toolkit := _toolkit_of(program, origin, env)):
+            found.setdefault(toolkit.nvcc.resolve(), toolkit)
+    return list(found.values())
+
+
+def _explicit_toolkit(env: Environment) -> Toolkit | None:
+    for variable in HOME_VARIABLES:
+        if value := env.get(variable):
+            program = Path(value).expanduser().absolute() / "bin/nvcc"
+            if toolkit := _toolkit_of(program, variable, env):
+                return toolkit
+            fault = "doesn't tell its version" if is_program(program) else "is not there"
+            raise InputError(
+                f"{variable}={value} is not a CUDA toolkit: {program} {fault}.",
+                f"Set {variable} to the folder that holds bin/nvcc, or unset it.",
+            )
+    return None
+
+
+def _candidates(env: Environment, site_dirs: Sequence[Path]) -> Iterator[tuple[Path, str]]:
+    for folder in filter(None, (env.get("PATH") or "").split(os.pathsep)):
+        yield Path(folder, "nvcc").absolute(), "PATH"
+    if prefix := env.get("CONDA_PREFIX"):
+        yield Path(prefix, "bin/nvcc").absolute(), "CONDA_PREFIX"
+    for site_dir in site_dirs:
+        for program in sorted(site_dir.glob("nvidia/*/bin/nvcc")):
+            yield program, "pip"
+    for system_folder in SYSTEM_FOLDERS:
+        for root in (system_folder / "cuda", *sorted(system_folder.glob("cuda-*"), reverse=True)):
+            yield root / "bin/nvcc", str(system_folder)
+
+
+def _toolkit_of(program: Path, origin: str, env: Environment) -> Toolkit | None:
+    if not is_program(program):
+        return None
+    nvcc = _behind_wrapper(_behind_links(program), env)
+    root = nvcc.parent.parent
+    if root == Path("/usr/lib/nvidia-cuda-toolkit"):  # Debian spreads the rest over /usr
+        root = Path("/usr")
+    version = read_version(root, nvcc, env)
+    return toolkit_at(root, nvcc, version, origin) if version else None
+
+
+def _behind_links(program: Path) -> Path:
+    target = program.resolve()
+    # A link to ccache is a wrapper: it acts on the name that it was called by.
+    return target if program.is_symlink() and target.name == "nvcc" else program
+
+
+def _behind_wrapper(program: Path, env: Environment) -> Path:
+    if program.with_name("nvcc.profile").is_file():
+        return program
+    listing = ask_nvcc(program, ["--dryrun", "-E", "-x", "cu", os.devnull], env)
+    here = re.search(r"^#\$ _HERE_=(.+)$", listing, re.MULTILINE)
+    if here and is_program(real := Path(here[1], "nvcc").absolute()):
+        return _behind_links(real.parent.resolve() / "nvcc")
+    return program

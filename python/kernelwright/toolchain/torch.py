@@ -1,0 +1,81 @@
+"""An installed torch, read from its files: importing it takes seconds."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelwright.errors import ToolchainError
+from kernelwright.versions import Release
+
+_ABI_SETTING = re.compile(rb"_GLIBCXX_USE_CXX11_ABI=([01])")
+
+
+@dataclass(frozen=True)
+class TorchInstall:
+    #: The package's folder.
+    root: Path
+    version: str
+    cuda: Release | None
+    hip: str | None
+    cxx11_abi: bool
+
+    @property
+    def release(self) -> Release:
+        return Release.of(self.version)
+
+    @property
+    def include_dirs(self) -> tuple[Path, ...]:
+        return self.root / "include", self.root / "include/torch/csrc/api/include"
+
+    @property
+    def library_dir(self) -> Path:
+        return self.root / "lib"
+
+    @property
+    def site_dir(self) -> Path:
+        return self.root.parent
+
+
+def find_torch(search_path: Sequence[Path]) -> TorchInstall | None:
+    """The torch that an import would find on `search_path`."""
+    for folder in search_path:
+        if (folder / "torch/version.py").is_file():
+            return _read_torch(folder.absolute() / "torch")
+    return None
+
+
+def _read_torch(root: Path) -> TorchInstall:
+    facts = _string_constants(root / "version.py")
+    version, cuda = facts.get("__version__", ""), facts.get("cuda")
+    if not re.match(r"\d+\.\d+", version):
+        raise ToolchainError(f"{root / 'version.py'} gives no version.", "Reinstall torch.")
+    return TorchInstall(
+        root, version, Release.of(cuda) if cuda else None, facts.get("hip"), _cxx11_abi(root)
+    )
+
+
+def _string_constants(module: Path) -> dict[str, str]:
+    try:
+        statements = ast.parse(module.read_bytes()).body
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ToolchainError(f"{module} can't be read: {error}.", "Reinstall torch.") from None
+    constants = {}
+    for statement in statements:
+        match statement:
+            case (
+                ast.Assign(targets=[ast.Name(id=name)], value=ast.Constant(value=str(text)))
+                | ast.AnnAssign(target=ast.Name(id=name), value=ast.Constant(value=str(text)))
+            ):
+                constants[name] = text
+    return constants
+
+
+def _cxx11_abi(root: Path) -> bool:
+    config = root / "share/cmake/Torch/TorchConfig.cmake"
+    setting = _ABI_SETTING.search(config.read_bytes()) if config.is_file() else None
+    # The setting left this file when torch dropped the old ABI.
+    return setting is None or setting[1] == b"1"

@@ -1,0 +1,112 @@
+"""An ordinary CUDA_HOME, made of links to a toolkit of any layout."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from kernelwright.files import link, read_json, write_json
+from kernelwright.toolchain.toolkit import Toolkit
+
+_FORMAT = 1
+_STAMP = ".view.json"
+_VERSIONED_LIBRARY = re.compile(r"(lib.+\.so)(\.\d+)+")
+# A toolkit can share its folders with a conda environment or with /usr. The compilers and C
+# libraries there must not shadow the ones that the build chose.
+_CUDA_LIBRARY = re.compile(r"lib(cu(?!rl|ps|rses)|nv|npp|nccl|OpenCL|accinj)")
+_CUDA_TOOL = re.compile(
+    r"(__)?nv(?!cc$|cc\.profile$|im$)|cu(da|obj|\+\+)|(ptxas|fatbinary|bin2c|crt|tileiras)$"
+    r"|compute-sanitizer|ncu|nsys"
+)
+_CUDA_HEADER_IN_USR = re.compile(
+    r"cu(?!rl|ps|rses)|nv|npp|nccl|thrust|crt|cooperative_groups|mma\.h|sm_\d|fatbinary"
+    r"|(builtin|channel|common|device|driver|host|library|math|surface|texture|vector)_"
+)
+
+
+def toolkit_view(toolkit: Toolkit, site_dirs: Sequence[Path], folder: Path) -> Toolkit:
+    """Fill `folder`, but for bin/nvcc. Torch's nvidia-* wheels supply what the toolkit lacks."""
+    links = _plan_links(toolkit, _wheel_roots(toolkit, site_dirs))
+    stamp = {"format": _FORMAT, "version": toolkit.version, "links": links}
+    previous = read_json(folder / _STAMP)
+    if previous != stamp:
+        (folder / _STAMP).unlink(missing_ok=True)
+        _fill(folder, links)
+        versions = {name: {"version": toolkit.version} for name in ("cuda", "cuda_nvcc")}
+        write_json(folder / "version.json", versions)
+        write_json(folder / _STAMP, stamp)
+    return dataclasses.replace(
+        toolkit,
+        root=folder,
+        include_dirs=(folder / "include",),
+        library_dirs=(folder / "lib64",),
+        stub_dirs=(folder / "lib64/stubs",),
+    )
+
+
+def _fill(folder: Path, links: dict[str, str]) -> None:
+    for part in ("bin", "include", "lib64", "lib64/stubs"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+        for name, path in _entries([folder / part]).items():
+            if f"{part}/{name}" not in links and name != "nvcc" and _is_finished_link(path):
+                Path(path).unlink(missing_ok=True)
+    for name, target in links.items():
+        link(folder / name, target)
+
+
+def _is_finished_link(path: str) -> bool:
+    return os.path.islink(path) and not path.endswith(".part")  # another process's, half made
+
+
+def _plan_links(toolkit: Toolkit, wheels: list[Path]) -> dict[str, str]:
+    headers = _entries(toolkit.include_dirs)
+    if Path("/usr/include") in toolkit.include_dirs:
+        headers = _matching(headers, _CUDA_HEADER_IN_USR)
+    parts = {
+        "bin": _matching(_entries(toolkit.bin_dirs), _CUDA_TOOL),
+        "include": _entries(wheel / "include" for wheel in wheels) | headers,
+        "lib64": _libraries(wheel / "lib" for wheel in wheels) | _libraries(toolkit.library_dirs),
+        "lib64/stubs": _libraries(toolkit.stub_dirs),
+    }
+    links = {f"{part}/{name}": path for part in parts for name, path in parts[part].items()}
+    if (toolkit.root / "nvvm").is_dir():
+        links["nvvm"] = str(toolkit.root / "nvvm")
+    return links | {"lib": "lib64"}
+
+
+def _wheel_roots(toolkit: Toolkit, site_dirs: Sequence[Path]) -> list[Path]:
+    """nvidia/cu13, nvidia/cublas and the like, unless they belong to another CUDA major."""
+    major = toolkit.release.major
+    roots = [root for site in site_dirs for root in sorted(site.glob("nvidia/*/"))]
+    majors = {
+        int(library.suffix[1:]) for root in roots for library in root.glob("lib/libcudart.so.??")
+    }
+    if majors and major not in majors:
+        return []
+    return [root for root in roots if not re.fullmatch(rf"cu(?!{major})\d+", root.name)]
+
+
+def _libraries(folders: Iterable[Path]) -> dict[str, str]:
+    """CUDA's libraries, also under the bare names that -l looks for."""
+    found = _matching(_entries(folders), _CUDA_LIBRARY)
+    for name in sorted(found):
+        if versioned := _VERSIONED_LIBRARY.fullmatch(name):
+            found.setdefault(versioned[1], found[name])
+    return found
+
+
+def _entries(folders: Iterable[Path]) -> dict[str, str]:
+    """Each name in `folders` with its path. The first folder that has it wins."""
+    found: dict[str, str] = {}
+    for folder in filter(os.path.isdir, folders):
+        for name in sorted(os.listdir(folder)):
+            if name not in ("__init__.py", "__pycache__"):
+                found.setdefault(name, os.path.join(folder.absolute(), name))
+    return found
+
+
+def _matching(entries: dict[str, str], pattern: re.Pattern[str]) -> dict[str, str]:
+    return {name: path for name, path in entries.items() if pattern.match(name)}
