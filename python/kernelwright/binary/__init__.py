@@ -1,0 +1,1 @@
+"""Readers for ELF files and the device code in them. They run nothing."""

@@ -1,0 +1,1 @@
+"""Repair, stamp and judge wheels."""

@@ -1,0 +1,1 @@
+"""One module per question that `verify` asks of a wheel."""

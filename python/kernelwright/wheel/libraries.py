@@ -1,0 +1,59 @@
+"""Who provides a shared library on the user's machine."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from kernelwright.data import table
+from kernelwright.versions import known_cudas
+
+Provider = Literal["system", "torch", "openmp", "driver", "cuda"]
+
+_NEVER_GRAFTED: tuple[Provider, ...] = ("torch", "openmp", "driver", "cuda")
+# auditwheel puts a hash into the name of each library that it copies.
+_FILE_NAME = re.compile(r"(.+?)(?:-[0-9a-f]{8})*\.so(?:\..*)?")
+_FIRST_CUDA_WITH_ONE_FOLDER = 13
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def stem_of(name: str) -> str:
+    """libgomp for both libgomp.so.1 and libgomp-a34b3233.so.1.0.0."""
+    found = _FILE_NAME.fullmatch(name)
+    return found[1] if found else name
+
+
+def provider_of(name: str) -> Provider | None:
+    known = table("libraries")
+    if matches(name, known["system"]):
+        return "system"
+    return next((each for each in _NEVER_GRAFTED if matches(stem_of(name), known[each])), None)
+
+
+def graft_exclusions(*, but: str = "") -> list[str]:
+    """Patterns for the libraries of torch, its CUDA packages and the driver, in any version."""
+    stems = [stem for provider in _NEVER_GRAFTED for stem in table("libraries")[provider]]
+    return [f"{stem}{tail}" for stem in stems if stem != but for tail in (".so*", "-*.so*")]
+
+
+def nvidia_package(name: str) -> str:
+    """The folder in site-packages/nvidia, such as cuda_runtime, of a CUDA library."""
+    packages: dict[str, str] = table("libraries")["cuda"]
+    return next(folder for stem, folder in packages.items() if fnmatchcase(stem_of(name), stem))
+
+
+def installed_folders(name: str) -> list[str]:
+    """Where in site-packages another package puts this library."""
+    provider = provider_of(name)
+    if provider in ("torch", "openmp"):
+        return ["torch/lib"]
+    if provider != "cuda":
+        return []
+    majors = sorted({cuda.major for cuda in known_cudas()})
+    shared = [f"cu{major}" for major in majors if major >= _FIRST_CUDA_WITH_ONE_FOLDER]
+    return [f"nvidia/{folder}/lib" for folder in (nvidia_package(name), *shared)]

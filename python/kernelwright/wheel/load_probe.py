@@ -1,0 +1,93 @@
+"""Run by `trial_load` under the wheel's interpreter, so it uses only the standard library.
+
+It reads a plan, loads each library in a process of its own, and writes what happened.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import resource
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+LOADED, REFUSED, LACKS_PACKAGE = 0, 70, 71
+
+
+def main(plan_file: str, results_file: str) -> None:
+    plan = json.loads(Path(plan_file).read_bytes())
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if plan["torch"]:
+        importlib.import_module("torch")
+    _link_neighbours(Path(plan["site"]))
+    sys.path.insert(0, plan["site"])
+    results = [_in_child(library, plan["seconds"]) for library in plan["libraries"]]
+    Path(results_file).write_text(json.dumps(results))
+    os._exit(0)  # torch takes a while to shut down
+
+
+def _link_neighbours(site: Path) -> None:
+    """Let $ORIGIN run paths find the packages that they will find once installed."""
+    for folder in sys.path:
+        for package in Path(folder).iterdir() if os.path.isdir(folder) else ():
+            if package.is_dir() and not os.path.lexists(site / package.name):
+                (site / package.name).symlink_to(package)
+
+
+def _in_child(library: dict[str, Any], seconds: int) -> dict[str, Any]:
+    with tempfile.TemporaryFile() as output:
+        child = os.fork()
+        if not child:
+            try:
+                os.dup2(output.fileno(), 1)
+                os.dup2(output.fileno(), 2)
+                signal.alarm(seconds)
+                status = _attempt(library)
+                # A library may call exit(0) while it loads, so success is said in words.
+                os.write(1, b"\0done")
+                os._exit(status)
+            finally:
+                os._exit(1)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        output.seek(max(output.seek(0, os.SEEK_END) - 4000, 0))
+        text, finished, _ = output.read().decode(errors="replace").partition("\0done")
+        return {"status": status, "finished": bool(finished), "output": text}
+
+
+def _attempt(library: dict[str, Any]) -> int:
+    try:
+        for stub in library["stubs"]:
+            ctypes.CDLL(stub)
+        ctypes.CDLL(library["path"], os.RTLD_NOW)
+        if library["module"]:
+            _initialise(library["module"], library["path"])
+    except BaseException as error:
+        os.write(2, f"{type(error).__name__}: {error}".encode(errors="replace"))
+        return LACKS_PACKAGE if _lacks_package(error) else REFUSED
+    return LOADED
+
+
+def _initialise(name: str, path: str) -> None:
+    """Run PyInit without importing the parent package."""
+    loader = importlib.machinery.ExtensionFileLoader(name, path)
+    spec = importlib.machinery.ModuleSpec(name, loader, origin=path)
+    loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def _lacks_package(error: BaseException) -> bool:
+    # pybind11 keeps only the text of the first error, and numpy's C API replaces it.
+    text = str(error)
+    return isinstance(error, ImportError) and (
+        "No module named" in text or ("numpy" in text and not importlib.util.find_spec("numpy"))
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,139 @@
+"""Turn a freshly built wheel into a manylinux one that holds no trace of this machine."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from kernelwright import process
+from kernelwright.environment import Environment
+from kernelwright.errors import BuildError, WrongWheelError
+from kernelwright.files import plain_alias
+from kernelwright.wheel.archive import file_member, pack
+from kernelwright.wheel.contents import Contents, read_contents
+from kernelwright.wheel.libraries import graft_exclusions
+from kernelwright.wheel.policy import TOO_NEW_ADVICE, policy_for
+from kernelwright.wheel.run_paths import wanted_run_paths
+
+_NOT_FOUND = re.compile(r'required library "(.+?)" could not be located')
+_AMBIENT = ("AUDITWHEEL_", "PYTHON", "LD_")
+
+
+def repair(
+    wheel: Path,
+    out_dir: Path,
+    *,
+    tools: Path,
+    strip: Path | None,
+    platform: str | None,
+    library_dirs: Sequence[Path] = (),
+    exclude: Sequence[str] = (),
+    env: Environment,
+    say: Callable[[str], object],
+) -> Path:
+    """Strip, graft, retag and set run paths. With no `platform`, take the oldest true tag.
+
+    `tools` holds auditwheel and patchelf. The result is not compressed: `stamp` does that, once.
+    """
+    variables = _tool_variables(env, tools, library_dirs)
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+        scratch = Path(folder)
+        with read_contents(wheel) as built:
+            _refuse_unrepairable(built, platform)
+            options = _auditwheel_options(built, platform, exclude)
+            if strip:
+                _strip(built, strip, variables)
+            stripped = _repack(built, scratch, env)
+            own_members = set(built.binaries)
+        audited = _run_auditwheel(stripped, scratch / "audited", tools, options, variables)
+        with read_contents(audited) as repaired:
+            for member in sorted(repaired.binaries.keys() - own_members):
+                say(f"Bundled {member}")
+            _set_run_paths(repaired, tools, variables)
+            return _repack(repaired, out_dir, env)
+
+
+def _tool_variables(env: Environment, tools: Path, library_dirs: Sequence[Path]) -> dict[str, str]:
+    variables = {key: text for key, text in env.variables.items() if not key.startswith(_AMBIENT)}
+    variables["PATH"] = os.pathsep.join([str(plain_alias(tools)), env.get("PATH") or os.defpath])
+    # The linker may have found a library through LD_LIBRARY_PATH, so auditwheel looks there too.
+    searched = [*(str(plain_alias(each)) for each in library_dirs), env.get("LD_LIBRARY_PATH")]
+    variables["AUDITWHEEL_LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, searched))
+    return variables
+
+
+def _refuse_unrepairable(built: Contents, platform: str | None) -> None:
+    name = built.archive.path.name
+    for member, reason in built.damaged.items():
+        raise WrongWheelError(f"{member} in {name} is damaged: {reason}.")
+    if not built.binaries:
+        raise WrongWheelError(
+            f"{name} holds no compiled code.",
+            "See whether setup.py skips its extensions without a GPU, or hides compile errors.",
+        )
+    policy = policy_for(platform) if platform else None
+    for member, elf in built.binaries.items():
+        if policy and (versions := policy.too_new(elf)):
+            raise WrongWheelError(
+                f"{member} needs {', '.join(versions)}, which {platform} doesn't have.",
+                TOO_NEW_ADVICE,
+            )
+
+
+def _auditwheel_options(built: Contents, platform: str | None, exclude: Sequence[str]) -> list[str]:
+    # Without torch, nothing else brings the CUDA runtime, and it is small.
+    patterns = graft_exclusions(but="libcudart" if built.torch_use == "none" else "")
+    # What the wheel already holds gets a run path, where auditwheel would add a second copy.
+    needed = {library for elf in built.binaries.values() for library in elf.needed}
+    patterns += [glob.escape(library) for library in sorted(needed) if built.members_named(library)]
+    options = [f"--exclude={pattern}" for pattern in (*patterns, *exclude)]
+    return [*options, f"--plat={platform or 'auto'}", "--only-plat", "--zip-compression-level=0"]
+
+
+def _strip(built: Contents, strip: Path, variables: process.Variables) -> None:
+    for elf in built.binaries.values():
+        # Stripping can break a file that patchelf has edited, and those come stripped.
+        if any(section.name == ".symtab" for section in elf.sections):
+            process.capture([strip, "--strip-unneeded", elf.path], env=variables)
+
+
+def _run_auditwheel(
+    wheel: Path, out_dir: Path, tools: Path, options: list[str], variables: process.Variables
+) -> Path:
+    command: process.Command = [tools / "auditwheel", "repair", *options, "-w", out_dir, wheel]
+    done = process.capture(command, env=variables, cwd=wheel.parent, check=False)
+    written = list(out_dir.glob("*.whl"))
+    if not done.status and len(written) == 1:
+        return written[0]
+    if missing := _NOT_FOUND.search(done.output):
+        raise WrongWheelError(
+            f"{wheel.name} needs {missing[1]}, which was not found and so can't be bundled.",
+            "Add its folder to LD_LIBRARY_PATH, or exclude it if another package provides it.",
+        )
+    reason = done.output.strip().rpartition("\n")[2]
+    if "too-recent versioned symbols" in reason:
+        raise WrongWheelError(
+            f"A library that {wheel.name} must bundle is too new for its tag: {reason}",
+            TOO_NEW_ADVICE,
+        )
+    raise BuildError(f"auditwheel could not repair {wheel.name}: {reason}")
+
+
+def _set_run_paths(contents: Contents, tools: Path, variables: process.Variables) -> None:
+    for member, elf in contents.binaries.items():
+        wanted = wanted_run_paths(contents, member)
+        if wanted != list(elf.run_paths):
+            # Setting a path wipes the old text from the file, and removing one doesn't.
+            value = ":".join(wanted) or "$ORIGIN"
+            command = ["--force-rpath", "--set-rpath", value]
+            process.capture([tools / "patchelf", *command, elf.path], env=variables)
+
+
+def _repack(contents: Contents, out_dir: Path, env: Environment) -> Path:
+    changed = {member: file_member(elf.path) for member, elf in contents.binaries.items()}
+    members = contents.archive.members | changed
+    return pack(out_dir / contents.archive.path.name, members, env, compress=False)
