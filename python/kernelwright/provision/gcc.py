@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelwright.data import table
 from kernelwright.environment import Environment
-from kernelwright.files import link, write_atomically
+from kernelwright.files import is_plain, link, write_atomically
 from kernelwright.provision import conda
 from kernelwright.provision.conda import CondaPackage
 from kernelwright.provision.store import Say, Slot
@@ -16,6 +16,7 @@ from kernelwright.toolchain.host import HostCompiler
 
 _PLAIN_NAMES = "plain-bin"
 _OLD_RUNTIME = "old-runtime"
+_DRIVERS = ("gcc", "g++", "cc", "c++", "cpp")
 
 
 def gcc_slot(env: Environment) -> Slot:
@@ -86,4 +87,11 @@ def _link_plain_names(prefix: Path) -> None:
     }
     programs |= {"cc": f"{triplet}gcc", "c++": f"{triplet}g++", "make": "make"}
     for name, program in programs.items():
-        link(prefix / _PLAIN_NAMES / name, f"../bin/{program}")
+        place = prefix / _PLAIN_NAMES / name
+        if name in _DRIVERS and not is_plain(prefix.resolve()):
+            # GCC would resolve the prefix's plain alias, and lose its linker at a colon.
+            flags = "-no-canonical-prefixes -fno-canonical-system-headers"
+            script = f'#!/bin/sh\nexec {prefix}/bin/{program} {flags} "$@"\n'
+            write_atomically(place, script, executable=True)
+        else:
+            link(place, f"../bin/{program}")

@@ -41,14 +41,14 @@ def with_build_tools(
     """What to install. A pin of ours gives way where the project rules it out."""
     floor = _oldest_setuptools(torch, python)
     kept = [each for each in wanted if _is_kept(each, floor, torch, say)]
+    kept.append(Requirement(f"setuptools>={floor}"))
     pins = {pin.name: pin for pin in parse_requirements(table("pins")["build_tools"], python)}
     # What a pin already satisfies is left out, so that more projects share an environment.
     rest = [each for each in kept if each.name not in pins or not _admits(each, pins[each.name])]
     for requirement in rest:
         pins.pop(requirement.name, None)
     rest += [each for each in kept if each.name not in pins]
-    floors = [] if "setuptools" in pins else [f"setuptools>={floor}"]
-    return sorted({*map(str, rest), *map(str, pins.values()), *floors})
+    return sorted({*map(str, rest), *map(str, pins.values())})
 
 
 def _is_kept(wanted: Requirement, floor: Version, torch: TorchInstall | None, say: Say) -> bool:

@@ -85,7 +85,7 @@ def _pip_index(env: Environment) -> str | None:
         return url
     home = Path(env.get("HOME") or Path.home())
     config = Path(env.get("XDG_CONFIG_HOME") or home / ".config")
-    uv_files = (config / "uv/uv.toml", "/etc/uv/uv.toml", env.get("UV_CONFIG_FILE") or "")
+    uv_files = (f"{config}/uv/uv.toml", "/etc/uv/uv.toml", env.get("UV_CONFIG_FILE") or "")
     if any(map(os.path.exists, uv_files)):
         return None
     files = ("/etc/pip.conf", home / ".pip/pip.conf", config / "pip/pip.conf")

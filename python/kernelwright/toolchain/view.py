@@ -33,8 +33,7 @@ def toolkit_view(toolkit: Toolkit, site_dirs: Sequence[Path], folder: Path) -> T
     stamp = {"format": _FORMAT, "version": toolkit.version, "links": links}
     previous = read_json(folder / _STAMP)
     if previous != stamp:
-        (folder / _STAMP).unlink(missing_ok=True)
-        _fill(folder, links)
+        _fill(folder, links, previous.get("links", {}) if isinstance(previous, dict) else {})
         versions = {name: {"version": toolkit.version} for name in ("cuda", "cuda_nvcc")}
         write_json(folder / "version.json", versions)
         write_json(folder / _STAMP, stamp)
@@ -47,18 +46,15 @@ def toolkit_view(toolkit: Toolkit, site_dirs: Sequence[Path], folder: Path) -> T
     )
 
 
-def _fill(folder: Path, links: dict[str, str]) -> None:
-    for part in ("bin", "include", "lib64", "lib64/stubs"):
+def _fill(folder: Path, links: dict[str, str], earlier: dict[str, str]) -> None:
+    # Should this be killed, the next run knows every link that may exist.
+    write_json(folder / _STAMP, {"format": _FORMAT, "links": earlier | links})
+    for part in ("bin", "include", "lib64/stubs"):
         (folder / part).mkdir(parents=True, exist_ok=True)
-        for name, path in _entries([folder / part]).items():
-            if f"{part}/{name}" not in links and name != "nvcc" and _is_finished_link(path):
-                Path(path).unlink(missing_ok=True)
+    for name in earlier.keys() - links.keys():
+        (folder / name).unlink(missing_ok=True)
     for name, target in links.items():
         link(folder / name, target)
-
-
-def _is_finished_link(path: str) -> bool:
-    return os.path.islink(path) and not path.endswith(".part")  # another process's, half made
 
 
 def _plan_links(toolkit: Toolkit, wheels: list[Path]) -> dict[str, str]:

@@ -1,0 +1,93 @@
+import json
+import sys
+
+import pytest
+
+from kernelwright.environment import Environment
+from kernelwright.errors import InputError, ToolchainError
+from kernelwright.files import write_atomically
+from kernelwright.provision import current_python_env, uv
+from kernelwright.provision.interpreter import find_interpreter
+from kernelwright.provision.requirements import parse_requirements, with_build_tools
+from kernelwright.toolchain.torch import TorchInstall
+from kernelwright.versions import Release
+
+PYTHON = Release(3, 12)
+
+
+@pytest.fixture
+def merge(tmp_path):
+    metadata = "Name: torch\nVersion: 2.16.0\nRequires-Dist: setuptools>=77.0.3\n"
+    write_atomically(tmp_path / "torch-2.16.0.dist-info/METADATA", metadata)
+    torch = TorchInstall(tmp_path / "torch", "2.16.0+cu132", Release(13, 2), None, True)
+
+    def merged(*texts):
+        said = []
+        return with_build_tools(parse_requirements(texts, PYTHON), PYTHON, torch, said.append), said
+
+    return merged
+
+
+def test_requirements_that_the_pins_meet_change_nothing(merge):
+    assert merge("Setuptools>=61", "wheel", "torch>=2", "x; python_version < '3.12'") == merge()
+
+
+@pytest.mark.parametrize("pin", ["setuptools==78.1.0", "setuptools>=84", "ninja<1.12"])
+def test_a_projects_own_pin_wins(merge, pin):
+    needed, said = merge(pin)
+    assert pin in needed and not said
+    assert not [each for each in needed if each in merge()[0] and each[:5] == pin[:5]]
+
+
+@pytest.mark.parametrize(
+    "text", ["setuptools<77", "setuptools==69.*", "setuptools~=75.1", "torch==2.4.0"]
+)
+def test_what_torch_rules_out_is_overridden_aloud(merge, text):
+    needed, said = merge(text)
+    assert needed == merge()[0]
+    assert text in said[0]
+
+
+@pytest.mark.parametrize("text", ["--index-url=x", "-e .", "a\n--no-deps", "", "a b"])
+def test_an_option_is_not_a_requirement(text):
+    with pytest.raises(InputError, match="not a requirement"):
+        parse_requirements([text], PYTHON)
+
+
+def test_uv_gets_index_settings_but_no_ambient_environment(tmp_path):
+    base = {"HOME": str(tmp_path), "PIP_INDEX_URL": "file:///pip", "PYTHONPATH": "/x"}
+    variables = uv.clean_variables(Environment(base | {"VIRTUAL_ENV": "/v", "UV_OVERRIDE": "o"}))
+    assert variables["UV_DEFAULT_INDEX"] == "file:///pip"
+    assert not {"PYTHONPATH", "VIRTUAL_ENV", "UV_OVERRIDE"} & variables.keys()
+    own = uv.clean_variables(Environment(base | {"UV_DEFAULT_INDEX": "file:///uv"}))
+    assert own["UV_DEFAULT_INDEX"] == "file:///uv"
+
+
+@pytest.mark.parametrize(
+    ("implementation", "abi", "config", "usable"),
+    [
+        ("cpython", "", "#define SIZEOF_INT 4", True),
+        ("cpython", "t", "", False),
+        ("pypy", "", "", False),
+        ("cpython", "", None, False),
+        ("cpython", "", "#include <x86_64-linux-gnu/python3.99/pyconfig.h>", False),
+    ],
+)
+def test_only_an_interpreter_that_can_build_is_used(tmp_path, implementation, abi, config, usable):
+    program = tmp_path / ".pyenv/versions/3.99.0/bin/python3.99"
+    answer = json.dumps([[implementation, 3, 99, abi], str(program), str(tmp_path)])
+    write_atomically(program, f"#!/bin/sh\necho '{answer}'", executable=True)
+    if config is not None:
+        (tmp_path / "Python.h").touch()
+        (tmp_path / "pyconfig.h").write_text(config)
+    found = find_interpreter(Release(3, 99), Environment({"HOME": str(tmp_path)}))
+    assert found == (program if usable else None)
+
+
+def test_system_mode_needs_a_cuda_torch(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    write_atomically(tmp_path / "torch/version.py", "__version__ = '2.11.0+cpu'")
+    with pytest.raises(ToolchainError, match="has no CUDA"):
+        current_python_env(Environment({}))
+    write_atomically(tmp_path / "torch/version.py", "__version__ = '2.11.0'\ncuda = '13.0'")
+    assert current_python_env(Environment({})).site_dirs[0] == tmp_path
