@@ -1,0 +1,81 @@
+"""The Python that runs the tests: this one, or one that is provisioned for a wheel."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+
+from kernelwright import process
+from kernelwright.cell import TorchSource
+from kernelwright.environment import Environment
+from kernelwright.errors import ToolchainError
+from kernelwright.gpu_testing.wheels import Wheel
+from kernelwright.versions import Release
+
+_DESCRIBE = """
+import importlib.util, json, sys
+sys.path[:] = filter(None, sys.path)
+found = {"pytest": bool(importlib.util.find_spec("pytest")), "torch": None}
+if importlib.util.find_spec("torch"):
+    import torch
+    found["torch"] = [torch.__version__, torch.version.cuda, torch.cuda.is_available()]
+print("\\n" + json.dumps(found))
+"""
+
+
+class Torch(NamedTuple):
+    version: str
+    #: None for a CPU build.
+    cuda: str | None
+    sees_gpu: bool
+
+
+class Interpreter(NamedTuple):
+    python: Path
+    env: Environment
+    torch: Torch | None
+
+
+def describe(python: Path, env: Environment) -> Interpreter:
+    done = process.capture([python, "-c", _DESCRIBE], env=env.variables, check=False)
+    if done.status:
+        cause = "\n".join(done.stderr.splitlines()[-3:])
+        raise ToolchainError(f"{python} can't import its torch:\n{cause}")
+    found = json.loads(done.stdout.splitlines()[-1])
+    if not found["pytest"]:
+        raise ToolchainError(f"{python} has no pytest.", "Install it there, or leave out --system.")
+    return Interpreter(python, env, Torch(*found["torch"]) if found["torch"] else None)
+
+
+def provision_for(
+    wheel: Wheel,
+    torch: TorchSource | None,
+    test_requires: Sequence[str],
+    env: Environment,
+    say: Callable[[str], None],
+) -> Interpreter:
+    """An environment with the torch and Python that built `wheel`, but without the wheel."""
+    from kernelwright.provision import provision_python_env  # --system must work without its tools
+
+    record = wheel.record
+    assert record is not None
+    needs = [str(each) for each in wheel.requirements if not is_torch(each)]
+    provisioned = provision_python_env(
+        Release.of(record.python),
+        torch or TorchSource(record.torch.partition("+")[0]),
+        Release.of(record.torch_cuda or record.cuda),
+        ["pytest", *needs, *test_requires],
+        env,
+        say,
+    )
+    foreign = ("PYTHONPATH", "PYTHONHOME")
+    variables = {name: value for name, value in env.variables.items() if name not in foreign}
+    return describe(provisioned.python, Environment(variables))
+
+
+def is_torch(requirement: Requirement) -> bool:
+    return requirement.name.lower() == "torch"

@@ -1,0 +1,109 @@
+"""Runs pytest in the project's folder, against one wheel that is installed apart from it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelwright import process
+from kernelwright.devices import Device
+from kernelwright.files import read_json, write_json
+from kernelwright.gpu_testing.interpreter import Interpreter
+from kernelwright.gpu_testing.wheels import Wheel, packages_in, unpack
+from kernelwright.versions import Release
+
+# Our plugin goes in under a name of its own, since the wheel may hold another kernelwright or none.
+_PLUGINS = {
+    "sitecustomize": Path(__file__).with_name("pin_imports.py"),
+    "kernelwright_gpu_plugin": Path(__file__).parent.with_name("pytest_plugin.py"),
+}
+
+
+class Verdict(NamedTuple):
+    counts: dict[str, int]
+    #: None if the wheel passed.
+    problem: str | None
+
+
+class Suite(NamedTuple):
+    project: Path
+    arguments: Sequence[str]
+    device: Device
+    say: Callable[[str], None]
+
+    def run(self, wheel: Wheel, interpreter: Interpreter) -> Verdict:
+        with tempfile.TemporaryDirectory(prefix="kernelwright-test-") as name:
+            scratch = _Scratch(Path(name).resolve())
+            unpack(wheel, scratch.site)
+            packages = packages_in(scratch.site)
+            scratch.inject_plugins(packages)
+            status = process.stream(
+                [interpreter.python, "-m", "pytest", *self._options(scratch, packages)],
+                self.say,
+                env=scratch.variables_for(interpreter),
+                cwd=self.project,
+            )
+            report = read_json(scratch.report)
+            unused = [] if scratch.witness.exists() else packages
+        if report is None:
+            return Verdict({}, f"pytest ended with status {status} before it could report")
+        return Verdict(
+            report["counts"], _problem(status, report["counts"], report["problems"], unused)
+        )
+
+    def _options(self, scratch: _Scratch, packages: list[str]) -> list[str]:
+        return [
+            *(word for plugin in _PLUGINS for word in ("-p", plugin)),
+            "--require-gpu",
+            "--gpu-unmarked",
+            f"--gpu-capability={Release(*self.device.capability)}",
+            f"--gpu-report={scratch.report}",
+            *(f"--from-wheel={package}={scratch.site}" for package in packages),
+            *self.arguments,
+        ]
+
+
+class _Scratch:
+    def __init__(self, folder: Path) -> None:
+        self.site = folder / "site-packages"
+        self.plugins = folder / "plugins"
+        self.report = folder / "report.json"
+        #: Appears when any process imports a package from the wheel.
+        self.witness = folder / "imported"
+
+    def inject_plugins(self, packages: list[str]) -> None:
+        pins = {"folder": str(self.site), "packages": packages, "witness": str(self.witness)}
+        write_json(self.plugins / "pins.json", pins)
+        for name, source in _PLUGINS.items():
+            shutil.copyfile(source, self.plugins / f"{name}.py")
+
+    def variables_for(self, interpreter: Interpreter) -> dict[str, str]:
+        env = interpreter.env
+        modules = [str(self.plugins), str(self.site), env.get("PYTHONPATH")]
+        programs = [str(interpreter.python.parent), env.get("PATH") or os.defpath]
+        return {
+            **env.variables,
+            "PYTHONPATH": os.pathsep.join(filter(None, modules)),
+            "PATH": os.pathsep.join(programs),
+            "PYTHONUNBUFFERED": "1",
+        }
+
+
+def _problem(
+    status: int, counts: dict[str, int], problems: list[str], unused: list[str]
+) -> str | None:
+    if counts["failed"]:
+        return f"{counts['failed']} of the tests failed"
+    if problems and status == 1:
+        return "; ".join(problems)
+    if status:
+        return f"pytest ended with status {status}"
+    if problems or not counts["on_gpu"]:  # a conftest can reset the status
+        return "; ".join(problems) or "no GPU test ran"
+    if unused:
+        return f"the tests imported nothing from the wheel, which holds {', '.join(unused)}"
+    return None
