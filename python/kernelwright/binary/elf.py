@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +25,7 @@ _EXECUTABLE, _SHARED = 2, 3
 _LOCAL, _WEAK = 0, 2
 _CODE_SECTIONS = (".text", ".rodata", ".nv_fatbin", "__nv_relfatbin", ".hip_fatbin")
 _CHUNK = 1 << 20
+_MOST_VERSIONS = 1000
 
 
 @dataclass(frozen=True)
@@ -111,8 +113,15 @@ def _read_linkage(
                     for name in tags.keys() & vars(tag).keys():
                         tags[name].append(getattr(tag, name))
             elif section.name == ".gnu.version_r":
-                for library, wanted in elf.get_section(index).iter_versions():
-                    versions.update((library.name, version.name) for version in wanted)
+                pairs = (
+                    (library.name, version.name)
+                    for library, wanted in elf.get_section(index).iter_versions()
+                    for version in wanted
+                )
+                # A damaged count would have pyelftools go round for hours.
+                versions.update(itertools.islice(pairs, _MOST_VERSIONS))
+                if next(pairs, None):
+                    raise ValueError(f"it lists over {_MOST_VERSIONS} symbol versions")
     except Exception as error:  # pyelftools lets many kinds through on bad input
         raise DamagedBinaryError(f"its dynamic section can't be read ({error})") from None
     return tags, frozenset(versions)

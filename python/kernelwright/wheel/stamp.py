@@ -84,7 +84,7 @@ def _stamped_metadata(metadata: bytes, version: Version, record: BuildRecord, wh
     fields = [f"Version: {version}" if _value(field, "version") else field for field in fields]
     specifier = torch_specifier(record)
     if specifier is not None:
-        fields = _with_dynamic_requirements(_with_torch(fields, specifier, record, wheel))
+        fields = _with_torch(_with_dynamic_requirements(fields), specifier, record, wheel)
     return ("\n".join(fields) + "\n\n" + "".join(body)).encode("utf-8", "surrogateescape")
 
 
