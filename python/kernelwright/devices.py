@@ -45,7 +45,7 @@ try:
         memory = ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
         answer["devices"].append([index, text.value.decode(), major, minor, memory])
 except OSError as error:
-    answer["problem"] = f"the NVIDIA driver is not installed ({error})"
+    answer["problem"] = f"no NVIDIA driver could be loaded ({error})"
 except (RuntimeError, AttributeError) as error:
     answer["problem"] = f"the NVIDIA driver offers no device ({error})"
 try:

@@ -4,6 +4,7 @@ import argparse
 import hashlib
 import json
 import os
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -242,6 +243,14 @@ def test_arguments_reach_pytest(gate, project):
     write(project, {"more/test_more.py": FROM_WHEEL + "def test_bad(): assert False"})
     outcome = gate("--system", "--", "-k", "not bad", test_args=["more"])
     assert outcome.results[0].counts["passed"] == 1
+
+
+def test_system_mode_needs_none_of_the_build_tools():
+    script = "import sys, kernelwright.gpu_testing; print(*sys.modules)"
+    variables = {"PYTHONPATH": str(Path(run.__file__).parents[2])}
+    loaded = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    tools = {"elftools", "filelock", "psutil", "rattler", "rich", "setuptools", "uv", "wheel"}
+    assert tools.isdisjoint(loaded.split())
 
 
 def test_provisions_what_the_wheel_was_built_with(gate, project, monkeypatch):
