@@ -19,7 +19,7 @@ from kernelwright.provision import (
 from kernelwright.toolchain.cuda import find_toolkits, nvcc_archs
 from kernelwright.toolchain.host import probe_compile
 from kernelwright.toolchain.view import toolkit_view
-from kernelwright.versions import Release, known_cudas
+from kernelwright.versions import Release, known_torches
 
 PYTHON = Release(*sys.version_info[:2])
 CUDA = Release(13, 0)
@@ -97,8 +97,8 @@ def test_a_toolchain_needs_nothing_from_the_machine(request, name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cuda", known_cudas(), ids=str)
-def test_every_known_toolkit_can_be_provisioned(cuda, environment, tmp_path):
+@pytest.mark.parametrize("cuda", sorted({each.cuda for each in known_torches().values()}), ids=str)
+def test_the_toolkit_of_every_known_torch_can_be_provisioned(cuda, environment, tmp_path):
     toolchain = provision_toolchain(cuda, environment, print)
     assert toolchain.toolkit.release == cuda
     assert_builds_a_portable_library(toolchain, tmp_path)
@@ -112,6 +112,11 @@ def test_a_toolchain_works_from_an_awkward_home_and_then_offline(fresh_home, tmp
     assert provision_toolchain(CUDA, offline, pytest.fail) == toolchain
     with pytest.raises(ProvisionError, match=r"(?s)nowhere.*KERNELWRIGHT_CONDA_CHANNEL"):
         provision_toolchain(Release(12, 8), offline, print)
+
+
+def test_a_toolkit_that_does_not_exist_is_explained(environment):
+    with pytest.raises(ProvisionError, match=r"can't supply cuda-version=12\.7"):
+        provision_toolchain(Release(12, 7), environment, print)
 
 
 def test_a_real_nvcc_is_found_behind_a_wrapper(toolchain, environment, tmp_path):
@@ -175,3 +180,11 @@ def test_downloads_are_listed_until_they_are_made(toolchain, torch_env, environm
     assert not list(tmp_path.iterdir())
     assert "patchelf" in run(provision_wheel_tools(environment, print) / "patchelf", "--version")
     assert missing_downloads(cell, environment) == []
+
+
+def test_a_python_that_is_not_installed_comes_from_conda_forge(fresh_home, tmp_path):
+    python = Release(3, 12 if PYTHON.minor == 13 else 13)
+    bare = changed(fresh_home, PYENV_ROOT=tmp_path, UV_PYTHON_INSTALL_DIR=tmp_path, **NO_PROGRAMS)
+    made = provision_python_env(python, None, CUDA, [], bare, print)
+    assert run(made.python, "-V").startswith(f"Python {python}.")
+    assert run(made.python, "-c", "import sys; print(sys.base_prefix)").startswith(str(bare.home))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import platform
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kernelwright import process
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 
@@ -38,54 +40,34 @@ def subdir() -> str:
 
 
 def install(specs: Sequence[str], prefix: Path, env: Environment) -> list[CondaPackage]:
-    import asyncio
-
-    from rattler.exceptions import SolverError
-
     channel = env.get(_CHANNEL_VARIABLE) or "conda-forge"
-    try:
-        return asyncio.run(_solve_and_install(specs, prefix, channel, env.home / "downloads"))
-    except SolverError as error:
+    cache = env.home / "downloads"
+    answer = _ask_worker(env, specs=specs, prefix=str(prefix), channel=channel, cache=str(cache))
+    if "packages" in answer:
+        return sorted(CondaPackage(*row) for row in answer["packages"])
+    wanted = ", ".join(specs)
+    if answer["error"] == "SolverError":
+        cause = answer["message"].partition("\n")[0]  # the rest lists every other version
         raise UnavailableError(
-            without_passwords(f"{channel} has no {', '.join(specs)}:\n{str(error).strip()}"),
+            without_passwords(f"{channel} can't supply {wanted}.\n{cause}"),
             "Choose a version that it has, or build with an installed one in system mode.",
-        ) from None
-    except Exception as error:  # rattler's errors have no common base
-        raise ProvisionError(
-            without_passwords(f"Could not install {', '.join(specs)} from {channel}: {error}"),
-            f"Check the network and the free space in {env.home}. "
-            f"To use a mirror of conda-forge, set {_CHANNEL_VARIABLE} to its URL or folder.",
-        ) from None
+        )
+    raise ProvisionError(
+        without_passwords(f"Could not install {wanted} from {channel}: {answer['message']}"),
+        f"Check the network and the free space in {env.home}. "
+        f"To use a mirror of conda-forge, set {_CHANNEL_VARIABLE} to its URL or folder.",
+    )
 
 
 def without_passwords(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]+@|(?<=/t/)[^/\s]+", "***", text)
 
 
-async def _solve_and_install(
-    specs: Sequence[str], prefix: Path, channel: str, cache: Path
-) -> list[CondaPackage]:
-    import rattler
-
-    config = rattler.Config.load_from_default_locations("kernelwright")
-    client = rattler.Client.from_config(config)
-    records = await rattler.solve(
-        [channel],
-        specs,
-        gateway=rattler.Gateway.from_config(config, cache_dir=cache / "repodata", client=client),
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
-    await rattler.install(
-        records,
-        prefix,
-        cache_dir=cache / "packages",
-        client=client,
-        execute_link_scripts=False,
-        show_progress=False,
-    )
-    return sorted(
-        CondaPackage(
-            each.name.normalized, str(each.version), str(each.build), (each.sha256 or b"").hex()
-        )
-        for each in records
-    )
+def _ask_worker(env: Environment, **request: object) -> Any:
+    worker = Path(__file__).with_name("rattler_worker.py")
+    argument = json.dumps({**request, "import_path": list(map(str, sys.path))})
+    done = process.capture([sys.executable, "-I", worker, argument], env=env.variables, check=False)
+    try:
+        return json.loads(done.stdout)
+    except ValueError:
+        return {"error": "crash", "message": f"exit status {done.status}. {done.stderr[-500:]}"}
