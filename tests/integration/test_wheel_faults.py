@@ -324,6 +324,8 @@ def test_the_torch_requirement_must_match_the_symbols(shop, plain):
     tied, stable = ({"pkg/k.so": shop.library(code)} for code in (TIED, STABLE))
     uses = [torch_use(shop.wheel(files)) for files in (tied, stable, {"pkg/k.so": plain})]
     assert uses == ["tied", "stable", "none"]
+    code = "namespace at { struct T; int operator+(T&, int); int f(T& t) { return t + 1; } }"
+    assert torch_use(shop.wheel({"pkg/k.so": shop.library(code)})) == "tied"
     check = "torch-requirement"
     for loose in ([], ["torch"], ["torch>=2.11"], ["torch>=2.16"], ["torch==2.11.*; extra=='x'"]):
         assert "changes with each release" in said(shop.wheel(tied, requires=loose), check)

@@ -160,6 +160,7 @@ def test_a_damaged_zip_never_gives_a_traceback(tmp_path):
         ("libtorchaudio.so", None),
         ("libcudart.so.14", "cuda"),
         ("libcudnn_ops.so.9", "cuda"),
+        ("libcudart.faf08d9a.so.13", "cuda"),
         ("libcuda.so.1", "driver"),
         ("libgomp-a34b3233.so.1", "openmp"),
         ("ld-linux-x86-64.so.2", "system"),

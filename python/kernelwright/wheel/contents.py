@@ -23,9 +23,9 @@ from kernelwright.record import RECORD_NAME, BuildRecord
 from kernelwright.wheel.archive import Archive, open_wheel
 from kernelwright.wheel.libraries import provider_of
 
-_TORCH_CXX = re.compile(
-    r"_Z.*N[rVKRO]*(?:2at|3c10|4c10d|5torch|6caffe2)[\dSL]|(?:_Z\d+)?THC?P[A-Z]"
-)
+_NAMESPACE = r"N[rVKRO]*(?:2at|3c10|4c10d|5torch|6caffe2)"
+# A name in one of torch's namespaces, one that mentions such a type, or libtorch_python's THP*.
+_TORCH_CXX = re.compile(rf"_Z[A-Z]*{_NAMESPACE}|_Z.*{_NAMESPACE}\d|(?:_Z\d+)?THC?P[A-Z]")
 _TORCH_SHIM = re.compile(r"aoti_(?:torch|record)_|torch_")
 
 

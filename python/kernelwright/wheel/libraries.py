@@ -13,8 +13,8 @@ from kernelwright.versions import known_cudas
 Provider = Literal["system", "torch", "openmp", "driver", "cuda"]
 
 _NEVER_GRAFTED: tuple[Provider, ...] = ("torch", "openmp", "driver", "cuda")
-# auditwheel puts a hash into the name of each library that it copies.
-_FILE_NAME = re.compile(r"(.+?)(?:-[0-9a-f]{8})*\.so(?:\..*)?")
+# auditwheel and torch's own scripts put a hash into the name of each library that they copy.
+_FILE_NAME = re.compile(r"(.+?)(?:[-.][0-9a-f]{8})*\.so(?:\..*)?")
 _FIRST_CUDA_WITH_ONE_FOLDER = 13
 
 
