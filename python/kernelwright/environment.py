@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,10 @@ class Environment:
             )
         return None if value is None else _SWITCH_WORDS[value.lower()]
 
+    def size(self, name: str) -> int | None:
+        value = self.get(name)
+        return None if value is None else parse_size(value, name)
+
     @property
     def home(self) -> Path:
         """Where toolchains and environments live, under a name that every tool can take."""
@@ -58,6 +63,14 @@ class Environment:
         if value is not None and not (value.isascii() and value.isdigit() and int(value) > 0):
             raise InputError(f"MAX_JOBS={value!r} is not a positive whole number.")
         return None if value is None else int(value)
+
+
+def parse_size(text: str, origin: str) -> int:
+    """Bytes, from a text such as 500M or 1.5 GB. The units are powers of 1024."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.strip().lower(), re.ASCII)
+    if not found:
+        raise InputError(f"{origin}: {text!r} is not a size.", "Write it like 500M or 8G.")
+    return int(float(found[1]) * (1 << 10 * " kmgt".index(found[2] or " ")))
 
 
 def _folder(location: str | Path, variable: str) -> Path:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class KernelwrightError(Exception):
@@ -54,8 +54,19 @@ class WrongWheelError(KernelwrightError):
     """A wheel was built, but it is not the one that was asked for."""
 
 
+@contextlib.contextmanager
+def reported() -> Iterator[None]:
+    """For code that a setup.py calls: our errors end it with their message and no traceback."""
+    try:
+        yield
+    except KernelwrightError as error:
+        raise SystemExit(f"kernelwright: error: {error}") from None
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Advice for a word that is not among `choices`."""
+    import difflib  # the launcher never needs it
+
     known = sorted(choices)
     close = difflib.get_close_matches(word.lower().replace("_", "-"), known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."

@@ -1,0 +1,1 @@
+"""Help for someone who starts out: files for a project, and a look at a machine."""

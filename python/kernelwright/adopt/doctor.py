@@ -1,0 +1,135 @@
+"""What this machine has for building and running extensions, and what is in the way."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kernelwright.compile.limits import machine_limits
+from kernelwright.compile.local import requested_archs
+from kernelwright.devices import Gpus, find_gpus
+from kernelwright.environment import Environment
+from kernelwright.errors import KernelwrightError
+from kernelwright.text import size_text
+from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
+from kernelwright.toolchain.host import find_host_compiler, probe_compile
+from kernelwright.toolchain.torch import TorchInstall, find_torch
+
+T = TypeVar("T")
+
+DOCTOR_FORMAT = 1
+_OLDEST_DRIVER = {12: 525, 13: 580}
+
+
+@dataclass
+class Findings:
+    """All but `home`, `cache` and `budget` matter only to system mode and plain pip installs."""
+
+    python: str = ""
+    torch: str | None = None
+    toolkits: list[str] = field(default_factory=list)
+    chosen_toolkit: str | None = None
+    chosen_because: str | None = None
+    compiler: str | None = None
+    probe_compile: str = "not run"
+    archs: str | None = None
+    driver: str | None = None
+    gpus: list[str] = field(default_factory=list)
+    home: str | None = None
+    cache: str | None = None
+    budget: str | None = None
+    notes: list[str] = field(default_factory=list)
+    conflicts: list[dict[str, str]] = field(default_factory=list)
+
+    @property
+    def has_conflict(self) -> bool:
+        return bool(self.conflicts)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"format": DOCTOR_FORMAT, **dataclasses.asdict(self)}
+
+    def __str__(self) -> str:
+        facts = dataclasses.asdict(self)
+        notes, conflicts = facts.pop("notes"), facts.pop("conflicts")
+        lines = [
+            f"{name.replace('_', ' ') if not index else '':16}{item}"
+            for name, value in facts.items()
+            for index, item in enumerate(
+                value if value and isinstance(value, list) else [value or "none"]
+            )
+        ]
+        lines += ["", *notes] if notes else []
+        lines += [f"\nconflict: {each['problem']}\nfix: {each['fix']}" for each in conflicts]
+        return "\n".join(lines)
+
+    def attempt(self, step: Callable[[], T]) -> T | None:
+        try:
+            return step()
+        except KernelwrightError as error:
+            self.conflicts.append({"problem": error.message, "fix": error.advice})
+            return None
+
+
+def examine(env: Environment) -> Findings:
+    found = Findings(python=f"{sys.version.split()[0]} at {sys.executable}")
+    torch = found.attempt(lambda: find_torch([Path(entry) for entry in sys.path]))
+    if torch:
+        found.torch = f"{torch.version} for CUDA {torch.cuda or 'none'} at {torch.root}"
+    _examine_toolchain(found, torch, env)
+    _examine_gpus(found, torch, find_gpus(env))
+    found.home = found.attempt(lambda: str(env.home))
+    found.cache = found.attempt(lambda: str(env.cache_dir)) if found.home else None
+    if limits := found.attempt(lambda: machine_limits(env)):
+        found.budget = f"{limits.cores} cores, {size_text(limits.memory_bytes)}"
+    if not (torch and torch.cuda and found.toolkits):
+        found.notes.append(
+            "System mode and `pip install --no-build-isolation` need a toolkit and a CUDA build of "
+            "torch. `kernelwright build` needs neither: it installs its own."
+        )
+    return found
+
+
+def _examine_toolchain(found: Findings, torch: TorchInstall | None, env: Environment) -> None:
+    sites = [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    toolkits = found.attempt(lambda: find_toolkits(env, sites)) or []
+    found.toolkits = [str(each) for each in toolkits]
+    host = (
+        found.attempt(lambda: find_host_compiler(env))
+        if toolkits or env.get("CXX")
+        else _any_host(env)
+    )
+    found.compiler = f"{host.version} at {host.ccbin}" if host else None
+    choice = found.attempt(lambda: choose_toolkit(toolkits, torch)) if toolkits else None
+    if choice is None:
+        return
+    found.chosen_toolkit, found.chosen_because = str(choice.toolkit), choice.reason
+    found.notes += choice.warnings
+    found.archs = found.attempt(
+        lambda: str(requested_archs(choice.toolkit, env, lambda line: None))
+    )
+    if host:
+        before = len(found.conflicts)
+        found.attempt(lambda: probe_compile(choice.toolkit, host, env))
+        found.probe_compile = "passed" if len(found.conflicts) == before else "failed"
+
+
+def _any_host(env: Environment) -> Any:
+    """Having no compiler is no conflict where nothing would use one."""
+    return Findings().attempt(lambda: find_host_compiler(env))
+
+
+def _examine_gpus(found: Findings, torch: TorchInstall | None, gpus: Gpus) -> None:
+    found.driver = str(gpus.driver) if gpus.driver else None
+    found.gpus = [str(device) for device in gpus.devices]
+    if gpus.why_none:
+        found.notes.append(f"No GPU: {gpus.why_none}. Building needs none.")
+    if gpus.driver and torch and torch.cuda and gpus.driver.cuda.major < torch.cuda.major:
+        needed = _OLDEST_DRIVER.get(torch.cuda.major, f"a driver for CUDA {torch.cuda.major}")
+        problem = f"torch is built for CUDA {torch.cuda}, but the driver is {gpus.driver}."
+        older = f"a torch for CUDA {gpus.driver.cuda.major}"
+        fix = f"Update the driver to {needed} or newer, or install {older}."
+        found.conflicts.append({"problem": problem, "fix": fix})

@@ -1,0 +1,92 @@
+"""Write the noxfile and the settings that a project needs. No existing file is touched."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from kernelwright.adopt.habits import Habits, habits_of
+from kernelwright.adopt.origin import own_requirement
+from kernelwright.arch_list import builtin_sets
+from kernelwright.config import Target
+from kernelwright.config.loading import CONFIG_NAME, has_settings
+from kernelwright.pipeline.declared import build_requirements
+from kernelwright.pipeline.planning import Project
+from kernelwright.targets import complete
+from kernelwright.versions import Release
+
+_CUDAS = (Release(12, 8), Release(13, 0))
+_REGISTER = "import kernelwright.sessions\n\nkernelwright.sessions.register()\n"
+
+
+def adopt(folder: Path, say: Callable[[str], None]) -> None:
+    project = Project.at(folder)
+    noxfile = project.root / "noxfile.py"
+    script = (
+        f'# /// script\n# dependencies = ["nox", {_quoted(own_requirement())}]\n# ///\n{_REGISTER}'
+    )
+    if has_settings(project.root):
+        say("Kept the project's settings.")
+    else:
+        create(project.root / CONFIG_NAME, _settings(project), say)
+    if not create(noxfile, script, say) and b"kernelwright" not in noxfile.read_bytes():
+        say(f"Add this to it:\n\n{script}")
+    say("Next: `kernelwright plan` lists the cells, and `nox -s build` builds them.")
+
+
+def create(path: Path, text: str, say: Callable[[str], None]) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except FileExistsError:
+        say(f"Kept {path}.")
+        return False
+    say(f"Wrote {path}.")
+    return True
+
+
+def _settings(project: Project) -> str:
+    pairs = [complete(Target(cuda), project.root) for cuda in _CUDAS]
+    lines = [
+        f'python = ["{Release(*sys.version_info[:2])}"]',
+        "targets = [",
+        *(f'    {{ cuda = "{pair.cuda}", torch = "{pair.torch.version}" }},' for pair in pairs),
+        "]",
+        *_for_habits(habits_of(project.root / "setup.py"), project),
+        "",
+        "[archs]",
+        f'default = "{builtin_sets()["default"]}"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _for_habits(habits: Habits, project: Project) -> list[str]:
+    lines = []
+    if habits.sets_arch_flags:
+        lines += ["", "# setup.py has arch flags of its own. The matrix replaces them."]
+        lines.append('arch-flags = "override"')
+    if habits.pinned_std and habits.pinned_std < 17:
+        lines += [
+            "",
+            f"# setup.py pins C++{habits.pinned_std}, which torch refuses.",
+            "cxx-std = 17",
+        ]
+    elif habits.pinned_std == 17:
+        lines += ["", "# setup.py pins C++17. For torch 2.14 or newer, set:", "# cxx-std = 20"]
+    if habits.switches:
+        pairs = ", ".join(
+            f"{_quoted(key)} = {_quoted(value)}" for key, value in habits.switches.items()
+        )
+        lines += ["", "# These make setup.py compile its kernels.", f"env = {{ {pairs} }}"]
+    declared = " ".join(build_requirements(project.root, project.config)).lower().replace("-", "_")
+    if missing := [name for name in habits.imports if name not in declared]:
+        lines += ["", "# setup.py imports these.", f"build-requires = {json.dumps(missing)}"]
+    return lines
+
+
+def _quoted(text: str) -> str:
+    """JSON's strings are also TOML's."""
+    return json.dumps(text, ensure_ascii=False)

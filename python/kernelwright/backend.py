@@ -1,0 +1,40 @@
+"""A PEP 517 backend: setuptools', which also asks for torch and ninja, but only to compile."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from setuptools.build_meta import (
+    build_editable,
+    build_sdist,
+    build_wheel,
+    get_requires_for_build_sdist,
+    prepare_metadata_for_build_editable,
+    prepare_metadata_for_build_wheel,
+)
+
+from kernelwright.config import load_config
+from kernelwright.environment import Environment
+from kernelwright.errors import reported
+from kernelwright.extension.distribution import builds_native
+
+__all__ = [
+    "build_editable",
+    "build_sdist",
+    "build_wheel",
+    "get_requires_for_build_editable",
+    "get_requires_for_build_sdist",
+    "get_requires_for_build_wheel",
+    "prepare_metadata_for_build_editable",
+    "prepare_metadata_for_build_wheel",
+]
+
+
+def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+    with reported():
+        compiles = builds_native(load_config(Path.cwd()), Environment.current())
+    return ["ninja>=1.11", "torch"] if compiles else []
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel

@@ -1,0 +1,48 @@
+"""The `kernelwright` command. Each module here holds the options and the code of its commands."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import sys
+from collections.abc import Sequence
+
+import kernelwright
+from kernelwright.cli import adopt, archs, build, cache, gpu, plan, verify
+from kernelwright.environment import Environment
+from kernelwright.errors import KernelwrightError
+
+_COMMAND_MODULES = (build, plan, archs, verify, gpu, adopt, cache)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns 0 when done, 1 if a build or check failed, and 2 if the input or config is wrong."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    split = words.index("--") if "--" in words[1:] and words[0] == "test-gpu" else len(words)
+    options = _parser().parse_args(words[:split])
+    options.passed_on = words[split + 1 :]
+    try:
+        return int(options.run(options, Environment.current()) or 0)
+    except KernelwrightError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except BrokenPipeError:
+        return 1
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted. What was compiled is kept for the next run.", file=sys.stderr)
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="kernelwright", description=kernelwright.__doc__)
+    parser.add_argument("--version", action="version", version=kernelwright.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in _COMMAND_MODULES:
+        module.add_commands(commands)
+    return parser

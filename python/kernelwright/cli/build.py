@@ -1,0 +1,93 @@
+"""`build` and `shell`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from kernelwright import process
+from kernelwright.cli.options import Commands, add_command, add_matrix, planned
+from kernelwright.environment import Environment
+from kernelwright.errors import InputError
+from kernelwright.pipeline.dist import Dist
+from kernelwright.pipeline.planning import require_cells
+from kernelwright.pipeline.summary import keep_row, summary
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "build", build, "Build, repair and verify a project's matrix.")
+    add_matrix(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where wheels go (default: dist)")
+    for name, meaning in (
+        ("--force", "run setup.py even if nothing changed"),
+        ("--verbose", "show the build's output and every compiler command; implies --force"),
+        ("--report", "show time and peak memory by source, arch and step"),
+        ("--self-check", "also compile the plain way, and fail if the code differs"),
+        ("--plain", "no trimming, no splitting into steps and no cache"),
+    ):
+        parser.add_argument(name, action="store_true", help=meaning)
+    parser.add_argument("--no-summary", action="store_true", help=argparse.SUPPRESS)
+
+    parser = add_command(commands, "shell", shell, "Open a shell in one cell's private copy.")
+    add_matrix(parser)
+    parser.add_argument("-c", dest="command", metavar="COMMAND", help="run this, and leave")
+
+
+def build(options: argparse.Namespace, env: Environment) -> int:
+    from kernelwright.pipeline.run import Run
+
+    project, matrix = planned(options, env)
+    require_cells(matrix)
+    for line in (
+        *matrix.notes,
+        *(f"Dropped {each.what}: {each.reason}" for each in matrix.dropped),
+    ):
+        print(line)
+    dist, env = Dist(options.out or project.root / "dist"), _with_switches(env, options)
+    force = options.force or options.verbose or options.self_check
+    outcomes = Run(project, dist, env, _show, force, options.report).build(matrix.cells)
+    for cell, seconds, entry, error, unchanged in outcomes:
+        keep_row(dist, cell.id, seconds, entry, unchanged)
+        if error:
+            print(f"\nerror: {cell.id}: {error}\nFull log: {dist.log_of(cell.id)}", file=sys.stderr)
+    if not options.no_summary:
+        print(f"\n{summary(dist, [cell.id for cell in matrix.cells])}")
+    return max(outcome.error.exit_status if outcome.error else 0 for outcome in outcomes)
+
+
+def shell(options: argparse.Namespace, env: Environment) -> int:
+    from kernelwright.pipeline.run import Run
+
+    project, matrix = planned(options, env)
+    require_cells(matrix)
+    if len(matrix.cells) > 1:
+        ids = ", ".join(cell.id for cell in matrix.cells)
+        raise InputError(f"The matrix has several cells: {ids}.", "Choose one with --cell.")
+    with Run(project, Dist(project.root / "dist"), env, _show).entering(matrix.cells[0]) as space:
+        if options.command:
+            return process.attach(
+                ["/bin/sh", "-c", options.command], env=space.variables, cwd=space.project
+            )
+        print(
+            f"A copy of the project, set up as {matrix.cells[0].id}. It goes when you leave."
+            "\nBuild with: python -m build --wheel --no-isolation --skip-dependency-check"
+        )
+        return process.attach(
+            [env.get("SHELL") or "/bin/sh"], env=space.variables, cwd=space.project
+        )
+
+
+def _with_switches(env: Environment, options: argparse.Namespace) -> Environment:
+    switches = (
+        (options.verbose, "KERNELWRIGHT_VERBOSE", "1"),
+        (options.self_check, "KERNELWRIGHT_SELF_CHECK", "1"),
+        (options.plain, "KERNELWRIGHT_FAST", "0"),
+    )
+    for _, name, _ in switches:
+        env.switch(name)  # a wrong value is refused once, and not by every cell
+    return Environment({**env.variables, **{name: value for on, name, value in switches if on}})
+
+
+def _show(line: str) -> None:
+    sys.stdout.write(f"{line}\n")  # one write, as cells share the stream

@@ -1,0 +1,65 @@
+"""Options that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kernelwright.config import values
+from kernelwright.environment import Environment
+from kernelwright.matrix import Matrix
+from kernelwright.pipeline.planning import Choices, Project, plan_matrix
+
+T = TypeVar("T")
+
+#: What `add_subparsers` returns, whose class argparse keeps private.
+Commands = Any
+Handler = Callable[[argparse.Namespace, Environment], int | None]
+
+
+def add_command(
+    commands: Commands, name: str, run: Handler, summary: str
+) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_project(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("project", nargs="?", type=Path, default=Path(), metavar="DIR")
+
+
+def add_matrix(parser: argparse.ArgumentParser) -> None:
+    add_project(parser)
+    axes = parser.add_argument_group("matrix", "Each replaces that axis, and can be repeated.")
+    for name, metavar, meaning in (
+        ("--cuda", "V", "CUDA toolkit, such as 13.0"),
+        ("--torch", "V", "torch release, such as 2.11.0"),
+        ("--python", "V", "Python, such as 3.12"),
+        ("--archs", "LIST", "one arch set: a name, or a list such as '8.0 9.0+PTX'"),
+        ("--cell", "ID", "only this cell of the matrix"),
+    ):
+        axes.add_argument(name, action="append", default=[], metavar=metavar, help=meaning)
+    axes.add_argument(
+        "--system", action="store_true", help="use the installed toolkit, compiler and torch"
+    )
+
+
+def planned(options: argparse.Namespace, env: Environment) -> tuple[Project, Matrix]:
+    choices = Choices(
+        _each(options.cuda, values.cuda, "--cuda"),
+        _each(options.torch, values.torch_version, "--torch"),
+        _each(options.python, values.python, "--python"),
+        options.archs,
+        options.system,
+        options.cell,
+    )
+    project = Project.at(options.project)
+    return project, plan_matrix(project, choices, env)
+
+
+def _each(given: list[str], read: values.Reader[T], origin: str) -> list[T]:
+    return [read(word, origin) for text in given for word in re.split(r"[\s,;]+", text.strip())]

@@ -1,0 +1,55 @@
+"""`plan`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from kernelwright.cell import Cell
+from kernelwright.cli.options import Commands, add_command, add_matrix, planned
+from kernelwright.environment import Environment
+from kernelwright.pipeline.planning import require_cells
+from kernelwright.text import table_text
+
+PLAN_FORMAT = 1
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "plan", plan, "List the cells, and what they would download.")
+    add_matrix(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def plan(options: argparse.Namespace, env: Environment) -> None:
+    from kernelwright.provision import missing_downloads
+
+    _, matrix = planned(options, env)
+    require_cells(matrix)
+    cells = [_facts(cell) for cell in matrix.cells]
+    downloads = list(
+        dict.fromkeys(each for cell in matrix.cells for each in missing_downloads(cell, env))
+    )
+    if options.json:
+        dropped = [each._asdict() for each in matrix.dropped]
+        answer = {"cells": cells, "dropped": dropped, "downloads": downloads, "notes": matrix.notes}
+        print(json.dumps({"format": PLAN_FORMAT, **answer}, indent=2))
+        return
+    print(table_text(list(cells[0]), [list(each.values()) for each in cells]))
+    for heading, lines in (
+        ("Notes", matrix.notes),
+        ("Dropped", [f"{each.what}: {each.reason}" for each in matrix.dropped]),
+        ("To download", downloads),
+    ):
+        if lines:
+            print(f"\n{heading}:", *lines, sep="\n  ")
+
+
+def _facts(cell: Cell) -> dict[str, str]:
+    return {
+        "id": cell.id,
+        "cuda": str(cell.cuda),
+        "torch": cell.torch.version,
+        "python": str(cell.python),
+        "archs": str(cell.archs),
+        "label": cell.label,
+    }

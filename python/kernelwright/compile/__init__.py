@@ -1,0 +1,1 @@
+"""The compiler launcher, and the plans that call it."""

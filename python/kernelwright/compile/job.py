@@ -1,0 +1,173 @@
+"""One call of a shim: adjust the command, choose the way to run it, and put it on the record."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+
+from kernelwright import process
+from kernelwright.compile import adjust, linking
+from kernelwright.compile.command_line import Argument, CommandLine
+from kernelwright.compile.cuda_recipe import CudaRecipe
+from kernelwright.compile.host_recipe import HostRecipe, Recipe
+from kernelwright.compile.identity import CannotSplit
+from kernelwright.compile.launcher import INSIDE_NVCC
+from kernelwright.compile.names import Names, absolute
+from kernelwright.compile.settings import Settings
+from kernelwright.compile.steps import Runner, StepFailed
+from kernelwright.compile.whole import WholeCompile, write_depfile
+from kernelwright.files import private_temp_folder, write_atomically
+
+_DEBUG_INFO = re.compile(
+    r"-g(?!0|encode)|-G$|--debug|--device-debug|-lineinfo|--generate-line-info"
+)
+_LINKS_NOTHING = re.compile(r"--?(?:dlink|ptx|cubin|fatbin|cuda|optix-ir|lib|E|M|MM|dryrun|ltoir)$")
+_KEPT_OUTPUT = 200_000
+
+
+def run_job(
+    tool: str, program: list[str], line: CommandLine, settings: Settings, env: process.Variables
+) -> int:
+    if INSIDE_NVCC in env and tool != "nvcc":
+        process.become(linking.with_runtime(program, line, settings.link_flags), env=env)
+    return _Job(tool == "nvcc", program, line, settings, env).run()
+
+
+class _Job:
+    def __init__(
+        self,
+        is_nvcc: bool,
+        program: list[str],
+        given: CommandLine,
+        settings: Settings,
+        env: process.Variables,
+    ) -> None:
+        self._is_nvcc, self._program, self._given, self._settings = (
+            is_nvcc,
+            program,
+            given,
+            settings,
+        )
+        self._links = not (given.compiles or any(_LINKS_NOTHING.match(each.name) for each in given))
+        subject = absolute(given.sources[0] if given.sources else given.output)
+        self._runner = Runner(settings, Names(settings.roots).fixed(subject), env)
+        self._journal = self._runner.journal
+        self._journal.folder.mkdir(parents=True, exist_ok=True)
+        self._line = self._adjusted(given)
+        # Debuggers and profilers need the real paths, unless the binary leaves this machine.
+        keeps_paths = not settings.in_cell and any(_DEBUG_INFO.match(each.name) for each in given)
+        self._names = Names({} if keeps_paths else settings.roots, _aliases_in(self._line))
+
+    def run(self) -> int:
+        facts: dict[str, object] = {"how": "plain", "why": ""}
+        try:
+            status, messages = 0, self._fastest_way(facts)
+        except StepFailed as failure:
+            status, messages = max(failure.status, 1), failure.output
+        messages = self._names.real(messages)
+        sys.stderr.buffer.write(messages.encode("utf-8", "surrogateescape"))
+        self._journal.add(
+            "compile",
+            sources=[absolute(each) for each in self._given.sources],
+            output=absolute(self._given.output),
+            status=status,
+            messages=messages[:_KEPT_OUTPUT] if status else "",
+            **facts,
+        )
+        if self._links and self._settings.in_cell and not status:
+            self._record_link(self._given)
+        return status
+
+    def _record_link(self, line: CommandLine) -> None:
+        folders = [absolute(each) for each in line.values("-L")]
+        files = [f"lib{name}{suffix}" for name in line.values("-l") for suffix in (".so", ".a")]
+        self._add_reads(
+            [*line.inputs, *(f"{folder}/{file}" for folder in folders for file in files)]
+        )
+        if os.path.isfile(line.output):
+            self._journal.add_link(line.output, folders)
+
+    def _adjusted(self, line: CommandLine) -> CommandLine:
+        settings, note = self._settings, self._journal.note
+        if line.sources:
+            line = adjust.with_cxx_std(line, settings, note)
+        if not self._is_nvcc:
+            return line
+        # By way of our shim, a link that nvcc starts gets the same runtime as any other.
+        ccbin = f"{settings.folder}/bin/g++" if self._links else settings.ccbin
+        line = adjust.with_host_compiler(
+            adjust.with_archs(line, settings, note), ccbin, settings, note
+        )
+        return adjust.with_plain_paths(adjust.with_cuda_home(line, settings))
+
+    def _fastest_way(self, facts: dict[str, object]) -> str:
+        if self._links and not self._is_nvcc and not self._line.sources:
+            facts["how"] = "linked"
+            return linking.link(self._program, self._line, self._runner)
+        try:
+            recipe = self._recipe()
+            result = WholeCompile(recipe, self._line, self._runner, self._names).result()
+        except CannotSplit as reason:
+            facts["why"] = str(reason)
+            return self._plainly()
+        facts.update(how=result.how, why=result.why)
+        if self._settings.self_check:
+            from kernelwright.compile.self_check import check
+
+            facts["checked"] = check(result.made.object_code, self._plain_object, self._runner)
+        write_atomically(Path(self._given.output), result.made.object_code)
+        write_depfile(self._given, result.files_read)
+        # A folder's time stamp tells when a header was added that may shadow another.
+        folders = {*recipe.gcc.search_path, *map(os.path.dirname, result.files_read)}
+        self._add_reads([*result.files_read, *folders, *recipe.programs])
+        return result.made.messages
+
+    def _recipe(self) -> Recipe:
+        line = self._line
+        if not self._settings.fast:
+            raise CannotSplit("the fast path is switched off")
+        if not line.compiles or len(line.inputs) != 1 or not line.sources:
+            raise CannotSplit("it does more than compile one source")
+        if os.path.exists(line.output) and not os.path.isfile(line.output):
+            raise CannotSplit("its output is no file")
+        if self._is_nvcc:
+            return CudaRecipe(self._program[0], line, self._runner, self._names)
+        return HostRecipe(self._program, line, self._runner, self._names)
+
+    def _plainly(self) -> str:
+        if self._line.sources:
+            self._journal.add("untracked", source=self._runner.source)
+        return self._run_whole(self._line)
+
+    def _plain_object(self, output: Path) -> None:
+        line = self._line.without(["-o", "-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP"])
+        self._run_whole(line.plus([Argument.of("-o", str(output))]))
+
+    def _run_whole(self, line: CommandLine) -> str:
+        settings, env, cores = self._settings, self._runner.env, 1
+        maps = self._names.prefix_flags if line.sources else []
+        if self._is_nvcc:
+            if (threads := line.last("-t") or "").isdigit():
+                archs = len(adjust.archs_in(line).archs) or 1
+                cores = min(int(threads) or settings.cores, settings.cores, archs)
+                line = line.without(["-t"]).plus([Argument.of("-t", str(cores))])
+            safe = [f"-Xcompiler={flag}" for flag in maps if re.fullmatch(r"[\w./=+-]+", flag)]
+            command = [*self._program, *line.words, *safe]
+            env = {**env, INSIDE_NVCC: "1", "TMPDIR": str(private_temp_folder())}
+        elif self._links:
+            command = [*linking.with_runtime(self._program, line, settings.link_flags), *maps]
+        else:
+            command = [*self._program, *line.words, *maps]
+        return self._runner.run("plain", "", command, env, cores=cores)
+
+    def _add_reads(self, paths: list[str]) -> None:
+        if self._settings.in_cell:
+            self._journal.add_reads(map(absolute, paths))
+
+
+def _aliases_in(line: CommandLine) -> set[str]:
+    """The links that stand for folders with awkward names."""
+    links = re.compile(re.escape(f"/tmp/kernelwright-{os.getuid()}/links/") + r"[\w.]+")
+    return {found for word in line.words for found in links.findall(word)}

@@ -1,0 +1,45 @@
+"""The launcher's entry point. Every compile and link of a build starts here, by way of a shim."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from typing import NoReturn
+
+from kernelwright import process
+from kernelwright.compile.command_line import CommandLine, read_gcc, read_nvcc
+from kernelwright.compile.settings import Settings
+from kernelwright.errors import KernelwrightError
+
+#: Set while a real nvcc runs, which may call our C++ shim in its turn.
+INSIDE_NVCC = "KERNELWRIGHT_INSIDE_NVCC"
+
+_ONLY_READS = ("-E", "-S", "-M", "-MM", "-fsyntax-only", "-###", "--dryrun", "-dryrun", "-")
+
+
+def main(settings_file: str, tool: str, *words: str) -> NoReturn:
+    gc.disable()  # trimming makes millions of objects and no cycles
+    settings, env = Settings.read(settings_file), dict(os.environ)
+    program = {"nvcc": [settings.nvcc], "cc": settings.cc, "cxx": settings.cxx}[tool]
+    line = read_nvcc(words) if tool == "nvcc" else read_gcc(words)
+    try:
+        if tool != "nvcc" and (line.has(*_ONLY_READS) or (INSIDE_NVCC in env and line.compiles)):
+            process.become([*program, *words], env=env)
+        if not _has_inputs(line):
+            process.become([*program, *words], env=env)
+        from kernelwright.compile.job import run_job
+
+        status = run_job(tool, program, line, settings, env)
+    except (KernelwrightError, OSError) as error:
+        print(f"kernelwright: error: {error}", file=sys.stderr)
+        status = 1
+    except KeyboardInterrupt:
+        status = 130
+    sys.stderr.flush()
+    os._exit(status)  # freeing every object one by one would take longer than a cache hit
+
+
+def _has_inputs(line: CommandLine) -> bool:
+    """Without any, it is a question, such as --version."""
+    return any(not each.name or each.name.startswith(("@", "-optf")) for each in line)

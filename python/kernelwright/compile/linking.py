@@ -1,0 +1,53 @@
+"""Links: the portable C++ runtime, and the device link that relocatable code needs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from kernelwright.arch import ArchSet
+from kernelwright.compile.adjust import with_plain_paths
+from kernelwright.compile.command_line import Argument, CommandLine, read_nvcc
+from kernelwright.compile.steps import Runner
+
+_RELOCATABLE, _DEVICE_LINKED = b"__nv_relfatbin", b"__cudaPrelinkedFatbins"
+
+
+def link(program: list[str], line: CommandLine, runner: Runner) -> str:
+    """Returns what the linker printed."""
+    with runner.scratch() as folder:
+        device_link = _device_link(line, folder / "device_link.o", runner)
+        command = [*with_runtime(program, line, runner.settings.link_flags), *device_link]
+        return runner.run("link", "", command, runner.env, input_bytes=0)
+
+
+def with_runtime(program: list[str], line: CommandLine, link_flags: list[str]) -> list[str]:
+    if not link_flags or line.has("-r", "-static", "-nostdlib", "-nodefaultlibs"):
+        return [*program, *line.words]
+    reset = ["-x", "none"] if line.has("-x") else []
+    as_needed = ["-Wl,--push-state,--as-needed", *link_flags, "-Wl,--pop-state"]
+    return [*program, *line.words, *reset, *as_needed]
+
+
+def _device_link(line: CommandLine, output: Path, runner: Runner) -> list[str]:
+    settings = runner.settings
+    objects = [each for each in line.inputs if each.endswith(".o") and os.path.isfile(each)]
+    relocatable = []
+    for each in objects if settings.nvcc and settings.archs and not line.has("-r") else ():
+        content = Path(each).read_bytes()
+        if _DEVICE_LINKED in content:
+            return []
+        if _RELOCATABLE in content:
+            relocatable.append(each)
+    if not relocatable:
+        return []
+    runner.journal.note("The objects are relocatable (-rdc=true), so a device link was added.")
+    flags = ArchSet.from_canonical(settings.archs).nvcc_flags()
+    nvcc = read_nvcc(["-dlink", "-ccbin", settings.ccbin, "-Xcompiler=-fPIC", *flags])
+    libraries = [Argument.of(each.name, each.value) for each in line if each.name in ("-L", "-l")]
+    files = [Argument.of("", each) for each in relocatable]
+    nvcc = with_plain_paths(nvcc.plus([*files, *libraries, Argument.of("-o", str(output))]))
+    runner.run("device link", "", [settings.nvcc, *nvcc.words], runner.env, input_bytes=0)
+    runtime = [f"-L{settings.cuda_home}/lib64"] if settings.cuda_home else []
+    again = [f"-l{name}" for name in line.values("-l") if name.startswith("cudart")]
+    return [str(output), *runtime, "-lcudadevrt", *again]

@@ -1,0 +1,49 @@
+"""All that the launcher is told, as one file that its shims name."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+#: Names the settings file of the cell in which a build runs.
+CELL_VARIABLE = "KERNELWRIGHT_CELL_SETTINGS"
+
+
+class Settings(NamedTuple):
+    #: The real compilers. `nvcc` is empty where there is no toolkit.
+    nvcc: str
+    cc: list[str]
+    cxx: list[str]
+    ccbin: str
+    link_flags: list[str]
+    #: Where the shims are, and the journal.
+    folder: str
+    cache_dir: str
+    cores: int
+    memory_bytes: int
+    #: Folders whose place on this machine must not matter, by the name that stands for each.
+    roots: dict[str, str]
+    #: How the paths start of the headers whose unused declarations may be trimmed.
+    libraries: list[str]
+    #: The requested archs, in canonical form.
+    archs: str = ""
+    #: "respect" or "override" a command's own arch flags; "exact" never adds any either.
+    arch_flags: str = "exact"
+    #: What the project was told to build, where torch refuses to be told `archs`.
+    stand_in_archs: str = ""
+    cxx_std: int | None = None
+    #: Whether this is a matrix cell, whose output never holds this machine's paths.
+    in_cell: bool = False
+    #: Whether setuptools adds -g. That is wasted on a wheel that will be stripped.
+    debug_info: bool = True
+    #: Where nvcc finds the headers that its own toolkit lacks.
+    cuda_home: str = ""
+    cuda_version: str = ""
+    fast: bool = True
+    self_check: bool = False
+    verbose: bool = False
+
+    @classmethod
+    def read(cls, path: str) -> Settings:
+        with open(path, "rb") as file:
+            return cls(**json.load(file))

@@ -1,0 +1,110 @@
+"""Readers for TOML values. Each takes the value and the words that say where it stood."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from packaging.version import InvalidVersion, Version
+
+from kernelwright.errors import ConfigError, did_you_mean
+from kernelwright.versions import Release, parse_cuda, parse_python
+
+T = TypeVar("T")
+Reader = Callable[[Any, str], T]
+
+_KINDS = {bool: "true or false", str: "a string", dict: "a table", list: "a list"}
+
+
+def wrong(value: object, origin: str, needed: str, advice: str = "") -> ConfigError:
+    found = _KINDS[type(value)] if isinstance(value, dict | list) else repr(value)
+    return ConfigError(f"{origin} is {found}, but must be {needed}.", advice)
+
+
+def text(value: Any, origin: str) -> str:
+    if not isinstance(value, str) or "\0" in value:
+        raise wrong(value, origin, "a string")
+    return value
+
+
+def switch(value: Any, origin: str) -> bool:
+    if not isinstance(value, bool):
+        raise wrong(value, origin, "true or false, without quotes")
+    return value
+
+
+def one_of(*choices: str) -> Reader[Any]:
+    def read(value: Any, origin: str) -> str:
+        word = text(value, origin).strip().lower()
+        if word not in choices:
+            raise ConfigError(f"{origin} can't be {value!r}.", did_you_mean(word, choices))
+        return word
+
+    return read
+
+
+def list_of(reader: Reader[T], *, may_be_empty: bool = True) -> Reader[tuple[T, ...]]:
+    """A single item needs no brackets."""
+
+    def read(value: Any, origin: str) -> tuple[T, ...]:
+        if not isinstance(value, list):
+            return (reader(value, origin),)
+        if not value and not may_be_empty:
+            raise ConfigError(f"{origin} is empty.", "List at least one, or remove the key.")
+        return tuple(reader(item, f"{origin}[{index}]") for index, item in enumerate(value))
+
+    return read
+
+
+def table(value: Any, origin: str, keys: Collection[str] | None = None) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise wrong(value, origin, "a table")
+    for key in value if keys is not None else ():
+        if keys is not None and key not in keys:
+            raise ConfigError(f"{origin}: unknown key {key!r}.", did_you_mean(key, keys))
+    return value
+
+
+def version_text(value: Any, origin: str) -> str:
+    if isinstance(value, float):
+        raise wrong(value, origin, "a string", "Put it in quotes: TOML reads 3.10 as 3.1.")
+    return text(value, origin)
+
+
+def python(value: Any, origin: str) -> Release:
+    release = parse_python(version_text(value, origin), origin)
+    if release < (3, 10):
+        raise ConfigError(f"{origin}: Python {release} is too old.", "Use 3.10 or newer.")
+    return release
+
+
+def cuda(value: Any, origin: str) -> Release:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return parse_cuda(str(value) if is_number else text(value, origin), origin)
+
+
+def torch_version(value: Any, origin: str) -> str:
+    try:
+        version = Version(version_text(value, origin).strip().removeprefix("=="))
+    except InvalidVersion:
+        version = None
+    if version is None or len(version.release) < 2:
+        raise ConfigError(f"{origin}: {value!r} is not a torch version.", 'Write it like "2.11.0".')
+    return str(version)
+
+
+def arch_text(value: Any, origin: str) -> str:
+    """A list in one string, or a TOML list of archs."""
+    items = value if isinstance(value, list) else [value]
+    for item in items:
+        if isinstance(item, bool) or not isinstance(item, str | int | float):
+            raise wrong(item, origin, 'a list of archs, such as "8.0 9.0+PTX"')
+    return " ".join(map(str, items))
+
+
+def cxx_standard(value: Any, origin: str) -> int:
+    found = re.fullmatch(r"(?:c\+\+)?(14|17|20|23)", str(value).strip().lower())
+    if not found:
+        raise wrong(value, origin, "14, 17, 20 or 23")
+    return int(found[1])

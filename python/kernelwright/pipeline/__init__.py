@@ -1,0 +1,1 @@
+"""From a project's matrix to verified wheels in dist/."""

@@ -1,0 +1,50 @@
+"""Runs inside the project's own build, in the cell's Python, from `sitecustomize`.
+
+It uses only the standard library, and patches modules as the project imports them.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from kernelwright.compile.journal import Journal
+from kernelwright.compile.settings import CELL_VARIABLE, Settings
+from kernelwright.pipeline.hook import compilers, gpu, reads
+
+
+def install() -> None:
+    if CELL_VARIABLE not in os.environ:
+        return
+    settings = Settings.read(os.environ[CELL_VARIABLE])
+    journal = Journal(settings.folder)
+    reads.watch(settings, journal)
+    patches = {
+        "torch": lambda torch: gpu.pretend(torch, settings, journal),
+        "setuptools": lambda _: compilers.patch(settings, journal),
+    }
+    sys.meta_path.insert(0, _AfterImport(patches))
+
+
+class _AfterImport:
+    def __init__(self, patches: dict[str, Callable[[ModuleType], None]]) -> None:
+        self._patches = patches
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in self._patches else None
+        if spec and spec.loader:
+            loader: Any = spec.loader
+            run = loader.exec_module
+
+            def run_and_patch(module: ModuleType) -> None:
+                run(module)
+                self._patches[name](module)
+
+            loader.exec_module = run_and_patch
+        return spec

@@ -1,0 +1,32 @@
+"""Note the files outside the project that its build script reads, as they can change the wheel."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from typing import Any
+
+from kernelwright.compile.journal import Journal
+from kernelwright.compile.settings import Settings
+
+_VOLATILE = ("/proc", "/sys", "/dev")
+
+
+def watch(settings: Settings, journal: Journal) -> None:
+    own = (settings.roots["project"], settings.folder, sys.prefix, sys.base_prefix, *_VOLATILE)
+    known = tuple(f"{os.path.realpath(each)}/" for each in (*own, settings.roots["site-packages"]))
+    read: set[str] = set()
+    written: set[str] = set()
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in ("open", "os.listdir", "os.scandir") and isinstance(arguments[0], str):
+            is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            (written if is_write else read).add(os.path.join(os.getcwd(), arguments[0]))
+
+    def report() -> None:
+        paths = {os.path.realpath(path) for path in read - written if "__pycache__" not in path}
+        journal.add_reads(path for path in paths if not f"{path}/".startswith(known))
+
+    sys.addaudithook(on_event)
+    atexit.register(report)

@@ -1,0 +1,30 @@
+"""A cell's log: everything goes to its file, and progress to the terminal as well."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+
+class CellLog:
+    """The file is only replaced once there is a build to tell of."""
+
+    def __init__(
+        self, cell_id: str, path: Path, show: Callable[[str], None], verbose: bool
+    ) -> None:
+        self.path = path
+        self._cell_id, self._show, self._verbose = cell_id, show, verbose
+        self._started = False
+
+    def say(self, line: str) -> None:
+        self._write(line)
+        self._show(f"[{self._cell_id}] {line}")
+
+    def detail(self, line: str) -> None:
+        (self.say if self._verbose else self._write)(line)
+
+    def _write(self, line: str) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        mode, self._started = "a" if self._started else "w", True
+        with self.path.open(mode, encoding="utf-8", errors="surrogateescape") as file:
+            print(line, file=file)

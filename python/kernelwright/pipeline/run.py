@@ -1,0 +1,158 @@
+"""Build cells, several at a time. One that fails doesn't stop the others."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kernelwright.cell import Cell
+from kernelwright.compile.limits import machine_limits
+from kernelwright.compile.report import steps_table, trace
+from kernelwright.compile.upkeep import prune_if_due, size_cap
+from kernelwright.environment import Environment
+from kernelwright.errors import BuildError, KernelwrightError
+from kernelwright.files import write_json
+from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
+from kernelwright.pipeline.declared import build_requirements
+from kernelwright.pipeline.dist import Dist, Entry
+from kernelwright.pipeline.finishing import finish
+from kernelwright.pipeline.log import CellLog
+from kernelwright.pipeline.planning import Project
+from kernelwright.pipeline.sources import Sources, read_sources
+from kernelwright.pipeline.tools import Tools, probe, tools_for
+from kernelwright.pipeline.unchanged import Memory, outside_of
+from kernelwright.pipeline.workspace import Workspace, workspace
+
+#: What a cell's setup.py holds, with torch imported, while its compilers run.
+_BYTES_PER_CELL = 3 << 30
+
+
+class Outcome(NamedTuple):
+    cell: Cell
+    seconds: float
+    #: Exactly one of these two is set.
+    entry: Entry | None
+    error: KernelwrightError | None
+    unchanged: bool = False
+
+
+@dataclass(frozen=True)
+class Run:
+    project: Project
+    dist: Dist
+    env: Environment
+    show: Callable[[str], None]
+    force: bool = False
+    #: Whether to show each cell's table of steps, which its log always has.
+    report: bool = False
+
+    def build(self, cells: Sequence[Cell]) -> list[Outcome]:
+        limits = machine_limits(self.env)
+        size_cap(self.env)  # a wrong value is refused before the work, not after it
+        self.dist.prepare()
+        sources = self._sources()
+        at_once = max(
+            1, min(limits.cores, 2 + limits.cores // 4, limits.memory_bytes // _BYTES_PER_CELL)
+        )
+        interrupted = threading.Event()
+
+        def build_one(cell: Cell) -> Outcome | None:
+            return None if interrupted.is_set() else self._outcome(cell, sources)
+
+        with ThreadPoolExecutor(at_once) as pool:
+            try:
+                outcomes = list(pool.map(build_one, cells))
+            finally:
+                interrupted.set()
+        prune_if_due(self.env)
+        return [outcome for outcome in outcomes if outcome]
+
+    @contextlib.contextmanager
+    def entering(self, cell: Cell) -> Iterator[Workspace]:
+        """The cell as its build would find it."""
+        tools = self._tools(cell, self.show)
+        with workspace(cell, self.project.config, self._sources(), tools, self.env) as space:
+            yield space
+
+    def _sources(self) -> Sources:
+        return read_sources(self.project.root, self.project.config.copy, self.dist.folder, self.env)
+
+    def _tools(self, cell: Cell, say: Callable[[str], None]) -> Tools:
+        requirements = build_requirements(self.project.root, self.project.config)
+        return tools_for(cell, requirements, self.env, say)
+
+    def _outcome(self, cell: Cell, sources: Sources) -> Outcome:
+        started = time.monotonic()
+        verbose = bool(self.env.switch("KERNELWRIGHT_VERBOSE"))
+        log = CellLog(cell.id, self.dist.log_of(cell.id), self.show, verbose)
+        try:
+            entry, unchanged = self._bring_up_to_date(cell, sources, log)
+            return Outcome(cell, time.monotonic() - started, entry, None, unchanged)
+        except KernelwrightError as error:
+            failure = error
+        except Exception as error:
+            log.detail(traceback.format_exc())
+            failure = BuildError(f"{type(error).__name__}: {error}")
+        log.detail(str(failure))
+        self.show(f"[{cell.id}] Failed")
+        self.dist.withdraw(cell.id)
+        return Outcome(cell, time.monotonic() - started, None, failure)
+
+    def _bring_up_to_date(self, cell: Cell, sources: Sources, log: CellLog) -> tuple[Entry, bool]:
+        config, env = self.project.config, self.env
+        tools = self._tools(cell, log.say)
+        memory = Memory(cell, config, sources, tools, env)
+        earlier = None if self.force else self.dist.intact(cell.id)
+        reason = memory.what_changed(earlier.sha256) if earlier else None
+        if earlier and not reason:
+            return earlier, True
+        toolkit, host, _ = tools.toolchain
+        log.say(
+            f"Building for {cell.archs} with nvcc {toolkit.version}, {host.version}, torch "
+            f"{tools.torch.version} and Python {cell.python}" + (f", as {reason}" if reason else "")
+        )
+        started = time.time_ns()
+        if cell.system:
+            probe(tools, env)
+        with workspace(cell, config, sources, tools, env) as space:
+            entry = self._build_in(space, cell, sources, tools, log)
+            # What a compiler reads when it runs the plain way is not known.
+            if not space.journal.events("untracked") and self._sources() == sources:
+                memory.remember(
+                    entry.sha256, outside_of(space.folder, space.journal.reads()), started
+                )
+        return entry, False
+
+    def _build_in(
+        self, space: Workspace, cell: Cell, sources: Sources, tools: Tools, log: CellLog
+    ) -> Entry:
+        config = self.project.config
+        try:
+            built = build_wheel(space, tools.python.python, config, sources, log)
+        finally:
+            self._report(space, cell, log)
+        require_compiled_here(built, space.journal, config)
+        log.say("Repairing and verifying")
+        wheel, record, report = finish(built, cell, self.project, tools, space, self.env, log)
+        entry = self.dist.publish(wheel, record, str(report.archs), sources.fingerprint)
+        log.say(f"Verified {entry.path}")
+        return entry
+
+    def _report(self, space: Workspace, cell: Cell, log: CellLog) -> None:
+        for note in space.journal.notes():
+            log.say(note)
+        for retry in space.journal.events("retry"):
+            log.say(
+                "{step} {arch} of {source} ran out of memory, and was retried alone.".format(
+                    **retry
+                )
+            )
+        steps = space.journal.events("step")
+        write_json(self.dist.log_of(cell.id, ".trace.json"), trace(steps))
+        (log.say if self.report else log.detail)(f"Steps:\n{steps_table(steps)}")

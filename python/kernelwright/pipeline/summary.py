@@ -1,0 +1,35 @@
+"""The table that ends a run. Cells leave their rows in files, as a run can span processes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kernelwright.files import read_json, write_json
+from kernelwright.pipeline.dist import Dist, Entry
+from kernelwright.text import size_text, table_text
+
+_ROW_SUFFIX = ".result.json"
+
+
+def keep_row(
+    dist: Dist, cell_id: str, seconds: float, entry: Entry | None, unchanged: bool
+) -> None:
+    row = [
+        cell_id,
+        "unchanged" if unchanged else "verified" if entry else "FAILED",
+        f"{seconds:.1f} s",
+    ]
+    row += [entry.archs, size_text(entry.size), entry.path] if entry else ["", "", ""]
+    write_json(dist.log_of(cell_id, _ROW_SUFFIX), row)
+
+
+def forget_row(dist: Dist, cell_id: str) -> None:
+    dist.log_of(cell_id, _ROW_SUFFIX).unlink(missing_ok=True)
+
+
+def summary(dist: Dist, cell_ids: Iterable[str]) -> str:
+    rows = [
+        read_json(dist.log_of(each, _ROW_SUFFIX)) or [each, "not built", "", "", "", ""]
+        for each in cell_ids
+    ]
+    return table_text(["cell", "result", "time", "archs found", "size", "wheel"], rows)

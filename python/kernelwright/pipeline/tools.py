@@ -1,0 +1,59 @@
+"""The toolchain and environments of one cell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelwright.arch_list import ArchReader
+from kernelwright.cell import Cell
+from kernelwright.environment import Environment
+from kernelwright.provision import (
+    PythonEnv,
+    Toolchain,
+    current_python_env,
+    provision_python_env,
+    provision_toolchain,
+    provision_wheel_tools,
+)
+from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits, nvcc_archs
+from kernelwright.toolchain.host import find_host_compiler, probe_compile
+from kernelwright.toolchain.torch import TorchInstall
+
+
+class Tools(NamedTuple):
+    toolchain: Toolchain
+    python: PythonEnv
+    #: Holds auditwheel and patchelf.
+    wheel_tools: Path
+
+    @property
+    def torch(self) -> TorchInstall:
+        assert self.python.torch is not None
+        return self.python.torch
+
+
+def tools_for(
+    cell: Cell, requirements: Sequence[str], env: Environment, say: Callable[[str], None]
+) -> Tools:
+    if cell.system:
+        python = current_python_env(env)
+        choice = choose_toolkit(find_toolkits(env, python.site_dirs), python.torch, cell.cuda)
+        for warning in choice.warnings:
+            say(warning)
+        toolchain = Toolchain(choice.toolkit, find_host_compiler(env), ())
+    else:
+        toolchain = provision_toolchain(cell.cuda, env, say)
+        _require_archs(cell, toolchain, env)  # before gigabytes of torch are fetched
+        python = provision_python_env(cell.python, cell.torch, cell.cuda, requirements, env, say)
+    return Tools(toolchain, python, provision_wheel_tools(env, say))
+
+
+def probe(tools: Tools, env: Environment) -> None:
+    probe_compile(tools.toolchain.toolkit, tools.toolchain.host, env)
+
+
+def _require_archs(cell: Cell, toolchain: Toolchain, env: Environment) -> None:
+    reader = ArchReader(cell.cuda, nvcc_archs(toolchain.toolkit, env))
+    reader.read(str(cell.archs), f"The archs of {cell.id}")

@@ -1,0 +1,83 @@
+"""The environment in which a cell runs the project's build."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelwright.arch import Arch, ArchSet
+from kernelwright.cell import Cell
+from kernelwright.compile.configure import jobs_at_once
+from kernelwright.compile.settings import CELL_VARIABLE, Settings
+from kernelwright.compile.shims import SETTINGS_NAME
+from kernelwright.environment import Environment
+from kernelwright.toolchain.torch import TorchInstall
+
+#: These would steer the build to another toolkit, compiler, arch list or Python.
+_NEVER_PASSED = re.compile(
+    r"CUDA_(HOME|PATH|ROOT)|CUDAToolkit_ROOT|CUDA(CXX|HOSTCXX|ARCHS)|\w+_ARCH_LIST|NVCC_(\w+_FLAGS|CCBIN)"
+    r"|PYTORCH_NVCC|CC|CXX|LD(CXX)?SHARED|PYTHON(HOME|STARTUP|SAFEPATH)|GIT_(DIR|WORK_TREE|INDEX_FILE)"
+    r"|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS)"
+)
+#: These belong to the installed toolchain, which only system mode uses.
+_ONLY_FOR_SYSTEM = re.compile(
+    r"(C|CXX|CPP|LD)FLAGS|(C|C_INCLUDE_|CPLUS_INCLUDE_|LIBRARY_|COMPILER_)PATH|GCC_EXEC_PREFIX"
+    r"|AR|AS|LD|CPP|RANLIB|STRIP|PYTHONPATH|VIRTUAL_ENV|CONDA_(PREFIX|BUILD_SYSROOT)"
+)
+_TORCH_ACCEPTS = re.compile(r"supported_arches = \[(.*?)\]", re.DOTALL)
+
+
+def inherited(cell: Cell, env: Environment) -> dict[str, str]:
+    """What the cell takes from the caller's environment."""
+    return {
+        name: value
+        for name, value in env.variables.items()
+        if not _NEVER_PASSED.fullmatch(name)
+        if cell.system or not _ONLY_FOR_SYSTEM.fullmatch(name)
+    }
+
+
+def set_by_cell(
+    settings: Settings, programs: Sequence[Path], import_path: Sequence[str]
+) -> dict[str, str]:
+    shims, archs = f"{settings.folder}/bin", ArchSet.from_canonical(settings.archs)
+    for_cmake = [f"{arch.digits}-real" for arch in sorted(archs.sass)]
+    for_cmake += [f"{arch.digits}-virtual" for arch in sorted(archs.ptx)]
+    nvcc = f"{settings.cuda_home}/bin/nvcc"
+    return {
+        **dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT"), settings.cuda_home),
+        **dict.fromkeys(("CXX", "CUDAHOSTCXX"), f"{shims}/g++"),
+        "CC": f"{shims}/gcc",
+        "CUDACXX": nvcc,
+        "TORCH_CUDA_ARCH_LIST": settings.stand_in_archs,
+        "TVM_FFI_CUDA_ARCH_LIST": " ".join(map(str, archs.archs)),
+        "CUDAARCHS": ";".join(for_cmake),
+        "CUDA_VISIBLE_DEVICES": "",
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+        "MAX_JOBS": str(jobs_at_once(settings)),
+        "PATH": os.pathsep.join([f"{settings.cuda_home}/bin", shims, *map(str, programs)]),
+        "PYTHONPATH": os.pathsep.join(import_path),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "PYTHONHASHSEED": "0",  # many a setup.py takes its sources from a set
+        CELL_VARIABLE: f"{settings.folder}/{SETTINGS_NAME}",
+    }
+
+
+def spelling_for_torch(archs: ArchSet, torch: TorchInstall) -> ArchSet:
+    """The nearest list that this torch's builder accepts. The launcher then sets the real flags."""
+    builder = torch.root / "utils/cpp_extension.py"
+    listed = _TORCH_ACCEPTS.search(builder.read_text("utf-8")) if builder.is_file() else None
+    names = re.findall(r"\d+\.\d[af]?", listed[1]) if listed else []
+    accepted = ArchSet.from_canonical(" ".join(names)).sass
+
+    def nearest(arch: Arch) -> Arch:
+        if arch in accepted or not accepted:
+            return arch
+        return max(
+            (each for each in accepted if each <= Arch(*arch.capability)), default=min(accepted)
+        )
+
+    return ArchSet(frozenset(map(nearest, archs.archs)), frozenset(map(nearest, archs.ptx)))

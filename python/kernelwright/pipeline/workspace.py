@@ -1,0 +1,104 @@
+"""Where one cell builds: a copy of the project, a CUDA_HOME of shims, and the hook."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import kernelwright
+from kernelwright import process
+from kernelwright.cell import Cell
+from kernelwright.compile.configure import Compilers, launcher_settings
+from kernelwright.compile.journal import Journal
+from kernelwright.compile.settings import Settings
+from kernelwright.compile.shims import write_shims
+from kernelwright.config import Config
+from kernelwright.environment import Environment
+from kernelwright.files import digest, is_plain, link, locked, private_temp_folder, write_atomically
+from kernelwright.pipeline import variables
+from kernelwright.pipeline.sources import Sources
+from kernelwright.pipeline.tools import Tools
+from kernelwright.toolchain.toolkit import Toolkit
+from kernelwright.toolchain.view import toolkit_view
+
+_SITE_CUSTOMIZE = "from kernelwright.pipeline.hook import install\n\ninstall()\n"
+_ASK_FOR_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    folder: Path
+    #: The private copies of the repository and of the project in it.
+    top: Path
+    project: Path
+    view: Toolkit
+    settings: Settings
+    variables: dict[str, str]
+
+    @property
+    def journal(self) -> Journal:
+        return Journal(self.settings.folder)
+
+
+@contextlib.contextmanager
+def workspace(
+    cell: Cell, config: Config, sources: Sources, tools: Tools, env: Environment
+) -> Iterator[Workspace]:
+    # A build sees its working folder under the real name, so an alias won't do.
+    base = env.cache_dir.resolve() if is_plain(env.cache_dir.resolve()) else private_temp_folder()
+    folder = base / "work" / f"{cell.id[:60]}-{digest(str(sources.project), cell.id)[:10]}"
+    with locked(folder.with_name(f"{folder.name}.lock")):
+        _remove(folder)
+        try:
+            yield _prepare(folder, cell, config, sources, tools, env)
+        finally:
+            _remove(folder)
+
+
+def _prepare(
+    folder: Path, cell: Cell, config: Config, sources: Sources, tools: Tools, env: Environment
+) -> Workspace:
+    toolkit, host, _ = tools.toolchain
+    top, project = sources.copy_into(folder / "source", env)
+    view = toolkit_view(toolkit, tools.python.site_dirs, folder / "cuda")
+    compilers = Compilers(host, toolkit, view, tools.torch, _python_include(tools, env))
+    settings = launcher_settings(compilers, top, folder / "launcher", env, fast=config.fast)
+    roots = {"parent": str(top.parent), "venv": str(tools.python.prefix), **settings.roots}
+    settings = settings._replace(
+        roots={name: path for name, path in roots.items() if path != "/usr"},
+        archs=str(cell.archs),
+        arch_flags=config.arch_flags,
+        stand_in_archs=str(variables.spelling_for_torch(cell.archs, tools.torch)),
+        cxx_std=config.cxx_std,
+        in_cell=True,
+        debug_info=not config.strip,
+    )
+    link(view.root / "bin/nvcc", write_shims(settings) / "nvcc")
+    Journal(settings.folder).start()
+
+    hook = folder / "launcher/python"
+    link(hook / "kernelwright", Path(kernelwright.__file__).parent)
+    write_atomically(hook / "sitecustomize.py", _SITE_CUSTOMIZE)
+    passed = variables.inherited(cell, env) | dict(config.env)
+    programs = [tools.python.python.parent, host.bin_dir, passed.get("PATH") or os.defpath]
+    import_path = [str(hook), *filter(None, [passed.get("PYTHONPATH")])]
+    own = variables.set_by_cell(settings, [Path(each) for each in programs if each], import_path)
+    temporary = folder / "launcher/tmp"
+    temporary.mkdir()
+    own |= {"TMPDIR": str(temporary), "PWD": str(project)}
+    if env.max_jobs:
+        own["MAX_JOBS"] = str(env.max_jobs)
+    return Workspace(folder, top, project, view, settings, passed | own)
+
+
+def _python_include(tools: Tools, env: Environment) -> Path:
+    command: process.Command = [tools.python.python, "-I", "-c", _ASK_FOR_HEADERS]
+    return Path(process.capture(command, env=env.variables).stdout.rstrip("\n"))
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,103 @@
+"""nox sessions for a project: `build`, with one for each cell, and `test-gpu`.
+
+Each runs the `kernelwright` command. This module itself needs nothing that nox doesn't bring.
+"""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import nox
+
+from kernelwright.cell import Cell
+from kernelwright.devices import find_gpus
+from kernelwright.environment import Environment
+from kernelwright.errors import KernelwrightError
+from kernelwright.pipeline.dist import Dist
+from kernelwright.pipeline.planning import Choices, Project, plan_matrix, require_cells
+from kernelwright.pipeline.summary import forget_row, summary
+
+__all__ = ["register"]
+
+_START = (
+    "import sys; sys.path[0] = sys.argv.pop(1); from kernelwright.cli import main; sys.exit(main())"
+)
+
+
+def register(interpreter: Callable[[nox.Session], str] | None = None) -> None:
+    """Call this from the project's noxfile.
+
+    `interpreter` gives a Python that has kernelwright's requirements. By default it is nox's own.
+    """
+    root = Path(sys._getframe(1).f_globals.get("__file__", "noxfile.py")).resolve().parent
+    try:
+        matrix = plan_matrix(Project.at(root), Choices(), Environment.current())
+        require_cells(matrix)
+    except KernelwrightError as error:
+        _register_failure(error)
+    else:
+        _register_build(root, matrix.cells, interpreter)
+        for each in matrix.dropped:
+            print(f"Dropped {each.what}: {each.reason}", file=sys.stderr)
+    _register_test_gpu(root, interpreter)
+
+
+def _register_build(
+    root: Path, cells: list[Cell], interpreter: Callable[[nox.Session], str] | None
+) -> None:
+    built: list[str] = []
+
+    @nox.session(venv_backend="none", allow_parallel=True)
+    @nox.parametrize("cell", [nox.param(cell.id, id=cell.id, tags=_tags(cell)) for cell in cells])
+    def build(session: nox.Session, cell: str) -> None:
+        """Build, repair and verify this cell's wheel."""
+        dist = Dist(root / (_value_of("--out", session.posargs) or "dist"))
+        if not built:
+            atexit.register(lambda: print(f"\n{summary(dist, built)}"))
+        built.append(cell)
+        forget_row(dist, cell)
+        arguments = ["build", str(root), "--cell", cell, "--no-summary", *session.posargs]
+        _run(session, interpreter(session) if interpreter else sys.executable, arguments)
+
+
+def _register_failure(error: KernelwrightError) -> None:
+    """Other sessions still work: a GPU node may have nothing to plan a build with."""
+
+    @nox.session(venv_backend="none")
+    def build(session: nox.Session) -> None:
+        """The matrix can't be planned. Run this to see why."""
+        print(f"error: {error}", file=sys.stderr)
+        raise SystemExit(error.exit_status)
+
+
+def _register_test_gpu(root: Path, interpreter: Callable[[nox.Session], str] | None) -> None:
+    @nox.session(name="test-gpu", venv_backend="none", default=False)
+    def test_gpu(session: nox.Session) -> None:
+        """Run the tests on a GPU, against each built wheel that fits it."""
+        why_none = find_gpus(Environment.current()).why_none
+        if why_none and "--require-gpu" not in session.posargs:
+            session.skip(f"no GPU: {why_none}")
+        provisions = interpreter and not why_none and "--system" not in session.posargs
+        python = interpreter(session) if interpreter and provisions else sys.executable
+        _run(session, python, ["test-gpu", "--project", str(root), *session.posargs])
+
+
+def _run(session: nox.Session, python: str, arguments: list[str]) -> None:
+    session.log(" ".join(["kernelwright", *arguments]))
+    here = str(Path(__file__).parents[1])
+    session.run(python, "-c", _START, here, *arguments, external=True, log=False)
+
+
+def _tags(cell: Cell) -> list[str]:
+    return [f"cu{cell.cuda.major}", *cell.tags]
+
+
+def _value_of(option: str, words: list[str]) -> str | None:
+    split = [
+        part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])
+    ]
+    return next((value for name, value in itertools.pairwise(split) if name == option), None)
