@@ -84,7 +84,8 @@ def expand(
     axes: Axes, config: Config, project: Path, binding: Binding, reader: ArchReader
 ) -> Matrix:
     cells: dict[str, Cell] = {}
-    dropped, notes = [], []
+    dropped: list[Dropped] = []
+    notes: list[str] = []
     wishes = list(_wishes(axes, config, project))
     for request in {wish.archs for wish in wishes}:
         reader.read(request.text, request.origin)  # what no toolkit can build is an error

@@ -63,7 +63,9 @@ class HostRecipe:
         }
         self.preprocessor = Preprocessor(runner, names, self.gcc.own_folders)
         # What fails when trimmed is left to the command itself, whose errors show their lines.
-        self.trims = (Trim.TIGHT, Trim.LOOSE) if self._language == "c++" else (Trim.NONE,)
+        self.trims: tuple[Trim, ...] = (
+            (Trim.TIGHT, Trim.LOOSE) if self._language == "c++" else (Trim.NONE,)
+        )
 
     def make(self, trim: Trim) -> Made:
         env = self._runner.env

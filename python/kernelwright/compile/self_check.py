@@ -43,7 +43,8 @@ def check(fast_object: bytes, compile_plainly: Callable[[Path], None], runner: R
 def kernels_in(listing: str) -> Functions:
     """From `cuobjdump -sass`, by arch and name."""
     kernels: Functions = {}
-    arch, body = "", []
+    arch = ""
+    body: list[str] = []
     for line in _MODULE_ID.sub("_PRIVATE", listing).splitlines():
         if found := _ARCH.match(line):
             arch, body = found[1], []

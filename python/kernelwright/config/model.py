@@ -129,6 +129,12 @@ class Config:
     copy: tuple[str, ...] = _key(_texts, ())
     fast: bool = _key(values.switch, True)
 
+    #: Folders of further projects, such as a kernel-cache wheel, that each cell also builds.
+    companions: tuple[str, ...] = _key(_texts, ())
+
+    #: Packages that get the load-time guard.
+    guard: tuple[str, ...] = _key(_texts, ())
+    max_wheel_size: int | None = _key(values.size)
     strip: bool = _key(values.switch, True)
     prebuilt: tuple[str, ...] = _key(_texts, ())
     external_libraries: tuple[str, ...] = _key(_texts, ())

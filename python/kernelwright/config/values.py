@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
+from kernelwright.environment import parse_size
 from kernelwright.errors import ConfigError, did_you_mean
 from kernelwright.versions import Release, parse_cuda, parse_python
 
@@ -32,6 +33,10 @@ def switch(value: Any, origin: str) -> bool:
     if not isinstance(value, bool):
         raise wrong(value, origin, "true or false, without quotes")
     return value
+
+
+def size(value: Any, origin: str) -> int:
+    return parse_size(str(value) if type(value) is int else text(value, origin), origin)
 
 
 def one_of(*choices: str) -> Reader[Any]:

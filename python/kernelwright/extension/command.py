@@ -44,7 +44,7 @@ class BuildExtension(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         if self.no_python_abi_suffix:
             return fullname.replace(".", "/") + ".so"
-        return super().get_ext_filename(fullname)
+        return str(super().get_ext_filename(fullname))  # type: ignore[no-untyped-call]
 
     def get_source_files(self) -> list[str]:
         """What an sdist must hold."""

@@ -125,7 +125,7 @@ def _stable_release(name: str, version: object) -> Release:
 def _expanded(name: str, sources: StrPath | Iterable[StrPath]) -> list[str]:
     patterns = [sources] if isinstance(sources, str | os.PathLike) else sources
     files: list[str] = []
-    for pattern in map(os.fspath, patterns):
+    for pattern in map(str, patterns):
         is_glob = glob.has_magic(pattern) and not os.path.exists(pattern)
         found = sorted(glob.glob(pattern, recursive=True)) if is_glob else [pattern]
         found = [each for each in found if not is_glob or each.endswith(SOURCE_SUFFIXES)]

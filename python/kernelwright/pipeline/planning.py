@@ -93,7 +93,9 @@ def _targets(project: Project, choices: Choices) -> Sequence[Target]:
         return configured or [DEFAULT_TARGET]
     pairs = [(target, complete(target, project.root)) for target in configured]
     targets: list[Target] = []
-    for cuda, torch in itertools.product(choices.cudas or [None], choices.torches or [None]):
+    cudas: Sequence[Release | None] = choices.cudas or (None,)
+    torches: Sequence[str | None] = choices.torches or (None,)
+    for cuda, torch in itertools.product(cudas, torches):
         # A configured target that fits also says where its torch comes from.
         targets += [
             target

@@ -48,7 +48,8 @@ class Trimmer:
         stretches = list(self._stretches(rest))
         pieces = [piece for stretch in stretches for piece in stretch.pieces or ()]
         files = [stretch.file for stretch in stretches for _ in stretch.pieces or ()]
-        project, system = [self._code_of(opening)], []
+        project = [self._code_of(opening)]
+        system: list[Code] = []
         for stretch in stretches:
             if stretch.pieces is None:
                 is_system = stretch.file.startswith(self._system)
