@@ -1,4 +1,4 @@
-"""nox sessions for a project: `build`, with one for each cell, and `test-gpu`.
+"""nox sessions for a project: `build`, with one for each cell, `test-gpu` and `release`.
 
 Each runs the `kernelwright` command. This module itself needs nothing that nox doesn't bring.
 """
@@ -44,6 +44,7 @@ def register(interpreter: Callable[[nox.Session], str] | None = None) -> None:
         for each in matrix.dropped:
             print(f"Dropped {each.what}: {each.reason}", file=sys.stderr)
     _register_test_gpu(root, interpreter)
+    _register_release(root, interpreter)
 
 
 def _register_build(
@@ -84,6 +85,14 @@ def _register_test_gpu(root: Path, interpreter: Callable[[nox.Session], str] | N
         provisions = interpreter and not why_none and "--system" not in session.posargs
         python = interpreter(session) if interpreter and provisions else sys.executable
         _run(session, python, ["test-gpu", "--project", str(root), *session.posargs])
+
+
+def _register_release(root: Path, interpreter: Callable[[nox.Session], str] | None) -> None:
+    @nox.session(venv_backend="none", default=False)
+    def release(session: nox.Session) -> None:
+        """Build the sdist and every cell from it, and assemble a verified release."""
+        python = interpreter(session) if interpreter else sys.executable
+        _run(session, python, ["release", str(root), *session.posargs])
 
 
 def _run(session: nox.Session, python: str, arguments: list[str]) -> None:

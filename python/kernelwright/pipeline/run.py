@@ -28,6 +28,7 @@ from kernelwright.pipeline.sources import Sources, read_sources
 from kernelwright.pipeline.tools import Tools, probe, tools_for
 from kernelwright.pipeline.unchanged import Memory, outside_of
 from kernelwright.pipeline.workspace import Workspace, workspace
+from kernelwright.provision.lock_file import under_lock
 
 #: What a cell's setup.py holds, with torch imported, while its compilers run.
 _BYTES_PER_CELL = 3 << 30
@@ -76,16 +77,16 @@ class Run:
     @contextlib.contextmanager
     def entering(self, cell: Cell) -> Iterator[Workspace]:
         """The cell as its build would find it."""
-        tools = self._tools(cell, self.show)
+        tools = self.tools(cell, self.show)
         with workspace(cell, self.project.config, self._sources(), tools, self.env) as space:
             yield space
 
     def _sources(self) -> Sources:
         return read_sources(self.project.root, self.project.config.copy, self.dist.folder, self.env)
 
-    def _tools(self, cell: Cell, say: Callable[[str], None]) -> Tools:
+    def tools(self, cell: Cell, say: Callable[[str], None]) -> Tools:
         requirements = build_requirements(self.project.root, self.project.config)
-        return tools_for(cell, requirements, self.env, say)
+        return tools_for(cell, requirements, under_lock(self.project.root, cell, self.env), say)
 
     def _outcome(self, cell: Cell, sources: Sources) -> Outcome:
         started = time.monotonic()
@@ -106,7 +107,7 @@ class Run:
 
     def _bring_up_to_date(self, cell: Cell, sources: Sources, log: CellLog) -> tuple[Entry, bool]:
         config, env = self.project.config, self.env
-        tools = self._tools(cell, log.say)
+        tools = self.tools(cell, log.say)
         memory = Memory(cell, config, sources, tools, env)
         earlier = None if self.force else self.dist.intact(cell.id)
         reason = memory.what_changed(earlier.sha256) if earlier else None
