@@ -11,6 +11,8 @@ from kernelwright.versions import Release
 
 #: How a binary depends on torch: on one minor release, on the stable ABI, or not at all.
 TorchAbi = Literal["tied", "stable", "none"]
+#: What device code is compiled for. "cpu" has none.
+Backend = Literal["cuda", "rocm", "cpu"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class Cell:
     any_python: bool = False
     #: Whether to use the installed toolkit, compiler and torch instead of provisioning them.
     system: bool = False
+    #: A "cpu" cell has no archs. Its `cuda` only tells whose torch and host compiler it shares.
+    backend: Backend = "cuda"
 
     @property
     def id(self) -> str:
@@ -49,15 +53,17 @@ class Cell:
     @property
     def tags(self) -> list[str]:
         python = [] if self.any_python else [f"py{self.python}"]
-        return [*self._binary_tags, *python, self.arch_name or self.archs.label]
+        archs = [self.arch_name or self.archs.label] if self.archs else []
+        return [*self._binary_tags, *python, *archs]
 
     @property
     def label(self) -> str:
         """The local version, and the channel folder in dist/."""
-        archs = [] if self.arch_name == "default" else [self.arch_name or self.archs.label]
+        is_usual = self.arch_name == "default" or not self.archs
+        archs = [] if is_usual else [self.arch_name or self.archs.label]
         return ".".join([*self._binary_tags, *archs]).translate(str.maketrans("-_+", "..."))
 
     @property
     def _binary_tags(self) -> list[str]:
         torch = [f"torch{self.torch.release}"] if self.torch_abi == "tied" else []
-        return [f"cu{self.cuda.major}{self.cuda.minor}", *torch]
+        return ["cpu" if self.backend == "cpu" else "cu{}{}".format(*self.cuda), *torch]

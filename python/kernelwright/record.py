@@ -15,6 +15,17 @@ RECORD_FORMAT = 1
 
 
 @dataclass(frozen=True)
+class SourceArchs:
+    """A source that was declared to hold other archs than the request."""
+
+    #: The binary, by its path in the wheel.
+    member: str
+    source: str
+    #: In canonical form.
+    archs: str
+
+
+@dataclass(frozen=True)
 class BuildRecord:
     """What a wheel was built with and for. It holds no path, time or host name."""
 
@@ -37,6 +48,10 @@ class BuildRecord:
     kernelwright: str = ""
     #: Every flag that was changed, and whatever else a reader should know about the build.
     notes: list[str] = field(default_factory=list)
+    #: Whether each declared feature is on, and where each dependency was found.
+    features: dict[str, bool] = field(default_factory=dict)
+    dependencies: dict[str, str] = field(default_factory=dict)
+    source_archs: list[SourceArchs] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": RECORD_FORMAT, **dataclasses.asdict(self)}
@@ -54,6 +69,9 @@ class BuildRecord:
                     f"{RECORD_FORMAT}.",
                     "Upgrade kernelwright.",
                 )
+            stored["source_archs"] = [
+                SourceArchs(**each) for each in stored.get("source_archs", ())
+            ]
             known = {each.name for each in dataclasses.fields(cls)}
             return cls(**{key: value for key, value in stored.items() if key in known})
         except (ValueError, KeyError, TypeError) as error:

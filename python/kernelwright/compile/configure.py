@@ -5,11 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.cell import Backend
 from kernelwright.compile.limits import machine_limits
 from kernelwright.compile.settings import Settings
 from kernelwright.environment import Environment
 from kernelwright.files import plain_alias
 from kernelwright.toolchain.host import HostCompiler
+from kernelwright.toolchain.rocm import RocmSdk
 from kernelwright.toolchain.toolkit import Toolkit
 from kernelwright.toolchain.torch import TorchInstall
 
@@ -24,12 +26,20 @@ class Compilers(NamedTuple):
     view: Toolkit | None
     torch: TorchInstall | None
     python_include: Path
+    #: Stands in the place of `toolkit`, for AMD's GPUs.
+    rocm: RocmSdk | None = None
+    #: Only a module that does without torch needs it.
+    pybind11_include: Path | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return "cuda" if self.toolkit else "rocm" if self.rocm else "cpu"
 
 
 def launcher_settings(
     compilers: Compilers, project: Path, folder: Path, env: Environment, *, fast: bool = True
 ) -> Settings:
-    host, toolkit, view, torch, python_include = compilers
+    host, toolkit, view, torch, python_include, rocm, _ = compilers
     roots = {
         "project": project,
         "work": folder,
@@ -57,6 +67,7 @@ def launcher_settings(
         memory_bytes=limits.memory_bytes,
         roots={name: str(path) for name, path in roots.items() if path and path != Path("/usr")},
         libraries=libraries,
+        hipcc=[str(plain_alias(rocm.root) / "bin/hipcc")] if rocm else [],
         cuda_home=str(view.root) if view else "",
         cuda_version=toolkit.version if toolkit else "",
         fast=fast if switch is None else switch,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from kernelwright.arch_list import PtxChoice
-from kernelwright.cell import TorchAbi
+from kernelwright.cell import Backend, TorchAbi
 from kernelwright.config import values
 from kernelwright.errors import ConfigError
 from kernelwright.versions import Release
@@ -118,7 +118,17 @@ class Config:
     torch_abi: TorchAbi | None = _key(values.one_of("tied", "stable", "none"))
     python_abi: Literal["tied", "abi3"] | None = _key(values.one_of("tied", "abi3"))
 
-    native: Literal["always", "opt-in"] = _key(values.one_of("always", "opt-in"), "always")
+    backends: tuple[Backend, ...] = _key(
+        values.list_of(values.matrix_backend, may_be_empty=False), ("cuda",)
+    )
+    #: False for a project that only calls CUDA's libraries, so that it has no archs.
+    device_code: bool = _key(values.switch, True)
+
+    native: Literal["always", "opt-in", "opt-out"] = _key(
+        values.one_of("always", "opt-in", "opt-out"), "always"
+    )
+    #: Starts the names of the project's variables and macros.
+    env_prefix: str = _key(values.prefix, "KERNELWRIGHT")
     arch_flags: Literal["respect", "override"] = _key(
         values.one_of("respect", "override"), "respect"
     )

@@ -108,6 +108,21 @@ def arch_text(value: Any, origin: str) -> str:
     return " ".join(map(str, items))
 
 
+def matrix_backend(value: Any, origin: str) -> Any:
+    if text(value, origin).strip().lower() == "rocm":
+        raise ConfigError(
+            f"{origin}: the matrix has no ROCm cells.",
+            "Beside a ROCm torch, run `pip wheel --no-build-isolation .`.",
+        )
+    return one_of("cuda", "cpu")(value, origin)
+
+
+def prefix(value: Any, origin: str) -> str:
+    if not re.fullmatch(r"[A-Za-z]\w*", text(value, origin), re.ASCII):
+        raise wrong(value, origin, "the start of a variable's name", 'Write it like "MYPKG".')
+    return str(value).upper().rstrip("_")
+
+
 def cxx_standard(value: Any, origin: str) -> int:
     found = re.fullmatch(r"(?:c\+\+)?(14|17|20|23)", str(value).strip().lower())
     if not found:

@@ -55,7 +55,18 @@ class BuildExtension(build_ext):
         project, libraries = Path.cwd(), [each.library() for each in extensions]
         with_cuda = any(library.cuda for library in libraries)
         fast = load_config(project).fast
-        build = LocalBuild(project, with_cuda, Environment.current(), _say, fast=fast)
+        from kernelwright.compile import installed as i
+        from kernelwright.compile.settings import CELL_VARIABLE, Settings
+
+        env = Environment.current()
+        cell = Settings.read(f) if (f := env.get(CELL_VARIABLE)) else None
+        c = (
+            i.cell_compilers(cell)
+            if cell
+            else i.installed_compilers("cuda" if with_cuda else "cpu", env, _say)
+        )
+        archs = i.requested_archs(c.toolkit, env, _say) if c.toolkit and not cell else None
+        build = LocalBuild(project, c, env, _say, archs=archs, fast=fast, cell=cell)
         write_if_changed(project / "build/compile_commands.json", build.compile_commands(libraries))
         build.build(libraries, self._collect, serial=not self.use_ninja)
 

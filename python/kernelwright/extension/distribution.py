@@ -10,8 +10,8 @@ import setuptools
 from packaging.version import Version
 from setuptools.command.egg_info import egg_info
 
-from kernelwright.compile.local import installed_compilers
-from kernelwright.compile.plan import OLDEST_PYTHON
+from kernelwright.compile.installed import installed_compilers
+from kernelwright.compile.library import OLDEST_PYTHON
 from kernelwright.compile.settings import CELL_VARIABLE
 from kernelwright.config import Config, load_config
 from kernelwright.environment import Environment

@@ -5,9 +5,12 @@ from __future__ import annotations
 import ast
 import re
 from pathlib import Path
+from typing import NamedTuple
 
+from kernelwright.compile.journal import Journal
 from kernelwright.config import Config, read_toml, values
 from kernelwright.matrix import Binding
+from kernelwright.record import SourceArchs
 from kernelwright.versions import Release
 
 _OURSELVES = re.compile(r"\s*kernelwright(?![\w.-])", re.IGNORECASE)
@@ -27,6 +30,31 @@ def binding_of(project: Path, config: Config) -> Binding:
         config.torch_abi or ("stable" if is_stable else "tied"),
         config.python_abi == "abi3" if config.python_abi else is_limited,
         max(stable, default=None),
+    )
+
+
+class Declared(NamedTuple):
+    """What our own build_ext switched on, found and limited, in one cell."""
+
+    features: dict[str, bool]
+    dependencies: dict[str, str]
+    source_archs: list[SourceArchs]
+    #: The compiled object of each, which lasts as long as the workspace.
+    objects: dict[SourceArchs, Path]
+
+
+def declared_in(journal: Journal) -> Declared:
+    events = journal.events("declared")
+    objects = {
+        SourceArchs(each["member"], each["source"], each["archs"]): Path(each["object"])
+        for event in events
+        for each in event["source_archs"]
+    }
+    return Declared(
+        {name: is_on for event in events for name, is_on in event["features"].items()},
+        {name: place for event in events for name, place in event["dependencies"].items()},
+        list(objects),
+        objects,
     )
 
 

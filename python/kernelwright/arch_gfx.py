@@ -1,0 +1,45 @@
+"""AMD's GPU targets, read from what users type."""
+
+from __future__ import annotations
+
+import re
+
+from kernelwright.data import table
+from kernelwright.errors import ArchError, did_you_mean
+
+_SEPARATORS = re.compile(r"""[\s;,"'\[\]]+""")
+_TARGET = re.compile(
+    r"(gfx\d{1,2}(?:[0-9a-f]{2}|(?:-\d)?-generic))((?::(?:sramecc|xnack)[+-])*)", re.ASCII
+)
+
+
+def read_gfx(text: str, origin: str) -> tuple[str, ...]:
+    """Sorted targets. One with features, such as gfx942:sramecc+:xnack-, is a single target."""
+    sets: dict[str, str] = table("archs")["gfx_sets"]
+    tokens = [token for token in _SEPARATORS.split(text.lower()) if token]
+    if not tokens:
+        raise ArchError(f"{origin} is empty.", 'List targets, such as "gfx90a gfx942".')
+    words = [word for token in tokens for word in sets.get(token, token).split()]
+    for word in words:
+        if not is_gfx(word):
+            raise ArchError(
+                f"{origin}: {word!r} is not an AMD target.",
+                "Write targets like gfx90a or gfx942:sramecc+:xnack-, or name a set. "
+                + did_you_mean(word, sets),
+            )
+    return tuple(sorted(set(map(_canonical, words))))
+
+
+def is_gfx(word: str) -> bool:
+    found = _TARGET.fullmatch(word)
+    features = re.findall(r"\w+", found[2]) if found else []
+    return bool(found) and len(features) == len(set(features))
+
+
+def processor_of(target: str) -> str:
+    return target.partition(":")[0]
+
+
+def _canonical(target: str) -> str:
+    processor, *features = target.split(":")
+    return ":".join([processor, *sorted(features)])
