@@ -9,6 +9,9 @@ import pytest
 
 from kernelwright import process
 from kernelwright.cell import TorchSource
+from kernelwright.compile.journal import Journal
+from kernelwright.compile.settings import Settings
+from kernelwright.compile.shims import write_shims
 from kernelwright.environment import Environment
 from kernelwright.provision import provision_python_env, provision_toolchain
 from kernelwright.versions import Release
@@ -69,3 +72,54 @@ def cli(environment):
         return done
 
     return run
+
+
+class Launcher:
+    """The shims, with the real toolchain, for the sources in `project`."""
+
+    def __init__(self, toolchain, environment, folder, **settings):
+        toolkit, host, _ = toolchain
+        self.project, self.toolkit = folder / "project", toolkit
+        self.project.mkdir(parents=True, exist_ok=True)
+        self.variables = dict(environment.variables)
+        self.settings = Settings(
+            nvcc=str(toolkit.nvcc),
+            cc=list(host.cc),
+            cxx=list(host.cxx),
+            ccbin=str(host.ccbin),
+            link_flags=list(host.link_flags),
+            folder=str(folder / "launcher"),
+            cache_dir=str(folder / "cache"),
+            cores=2,
+            memory_bytes=16 << 30,
+            roots={"project": str(self.project), "library": str(folder / "library")},
+            libraries=[f"{folder}/library/"],
+            in_cell=True,
+        )._replace(**settings)
+        self.journal = Journal(self.settings.folder)
+
+    def command(self, tool, *arguments):
+        self.journal.start()
+        return [str(write_shims(self.settings) / tool), *map(str, arguments)]
+
+    def run(self, tool, *arguments, status=0):
+        command = self.command(tool, *arguments)
+        done = process.capture(command, env=self.variables, cwd=self.project, check=False)
+        assert done.status == status, done.output
+        return done
+
+    @property
+    def last(self):
+        return self.journal.events("compile")[-1]
+
+    @property
+    def steps_run(self):
+        return [event["step"] for event in self.journal.events("step") if not event["cached"]]
+
+
+@pytest.fixture
+def launcher(toolchain, environment, tmp_path):
+    def make(name="first", *, tools=toolchain, **settings):
+        return Launcher(tools, environment, tmp_path / name, **settings)
+
+    return make

@@ -31,6 +31,9 @@ class Budget(NamedTuple):
     @contextlib.contextmanager
     def holding(self, claim: Claim) -> Iterator[None]:
         """Waits until the claim fits. One that can never fit runs when nothing else does."""
+        if not any(claim):
+            yield
+            return
         with locked(self.folder / "queue"):  # only the head of the queue polls
             while (slot := self._take(claim)) is None:
                 time.sleep(_POLL_SECONDS)

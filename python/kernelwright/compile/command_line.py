@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 CXX_SUFFIXES = (".cpp", ".cc", ".cxx", ".c++", ".C", ".cp")
-SOURCE_SUFFIXES = (".cu", ".c", *CXX_SUFFIXES)
+SOURCE_SUFFIXES = (".cu", ".hip", ".c", *CXX_SUFFIXES)
 DEPFILE_OPTIONS = ("-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP")
 FOLDER_OPTIONS = ("-I", "-isystem", "-iquote", "-idirafter")
 MACRO_OPTIONS = ("-D", "-U", "-include", "-imacros")

@@ -32,6 +32,7 @@ _NEEDS_NVCC = re.compile(
     r"|-v$|--verbose"
 )
 _STUB, _FATBIN, _MODULE_ID = "stub.c", "fatbin.c", "module_id"
+_TEXT = "text.cpp1.ii"  # sccache knows cicc's input by this ending
 
 
 class CudaRecipe:
@@ -128,11 +129,9 @@ class CudaRecipe:
             "--orig_src_file_name": self._source,
             "--orig_src_path_name": self._source,
         }
-        arguments = rewritten(words, values, {kept_input(words, ".ii"): "text.ii"})
+        arguments = rewritten(words, values, {kept_input(words, ".ii"): _TEXT})
         arguments = [word for word in arguments if word != "--gen_module_id_file"]
-        return self._run(
-            words[0], arch, arguments, {"text.ii": text, _MODULE_ID: module_id}, outputs
-        )
+        return self._run(words[0], arch, arguments, {_TEXT: text, _MODULE_ID: module_id}, outputs)
 
     def _assemble(self, words: list[str], ptx_name: str, ptx: bytes) -> Entry:
         arch = value_of(words, "-arch").partition("_")[2]
@@ -176,7 +175,7 @@ class CudaRecipe:
     ) -> Entry:
         name, identity = os.path.basename(program), self._identity(program)
         return self._keeping_messages(
-            Step(name, arch, [program], identity, arguments, inputs, outputs)
+            Step(name, arch, self._files_of[program][:1], identity, arguments, inputs, outputs)
         )
 
     def _keeping_messages(self, step: Step) -> Entry:
@@ -237,7 +236,8 @@ def _side_by_side(jobs: Sequence[Callable[[], Entry]], runner: Runner) -> list[E
             errors.append(error)
             runner.abandoned.set()
 
-    threads = [threading.Thread(target=work, daemon=True) for _ in jobs[: runner.settings.cores]]
+    at_once = runner.settings.cores + (runner.settings.farm_cores or 0)
+    threads = [threading.Thread(target=work, daemon=True) for _ in jobs[:at_once]]
     for thread in threads:
         thread.start()
     for thread in threads:

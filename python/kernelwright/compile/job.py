@@ -32,24 +32,20 @@ def run_job(
 ) -> int:
     if INSIDE_NVCC in env and tool != "nvcc":
         process.become(linking.with_runtime(program, line, settings.link_flags), env=env)
-    return _Job(tool == "nvcc", program, line, settings, env).run()
+    return _Job(tool, program, line, settings, env).run()
 
 
 class _Job:
     def __init__(
         self,
-        is_nvcc: bool,
+        tool: str,
         program: list[str],
         given: CommandLine,
         settings: Settings,
         env: process.Variables,
     ) -> None:
-        self._is_nvcc, self._program, self._given, self._settings = (
-            is_nvcc,
-            program,
-            given,
-            settings,
-        )
+        self._is_nvcc, self._is_hipcc = tool == "nvcc", tool == "hipcc"
+        self._program, self._given, self._settings = program, given, settings
         self._links = not (given.compiles or any(_LINKS_NOTHING.match(each.name) for each in given))
         subject = absolute(given.sources[0] if given.sources else given.output)
         self._runner = Runner(settings, Names(settings.roots).fixed(subject), env)
@@ -107,7 +103,7 @@ class _Job:
             facts["how"] = "linked"
             return linking.link(self._program, self._line, self._runner)
         try:
-            recipe = self._recipe()
+            recipe = self._recipe(self._line)
             result = WholeCompile(recipe, self._line, self._runner, self._names).result()
         except CannotSplit as reason:
             facts["why"] = str(reason)
@@ -116,7 +112,9 @@ class _Job:
         if self._settings.self_check:
             from kernelwright.compile.self_check import check
 
-            facts["checked"] = check(result.made.object_code, self._plain_object, self._runner)
+            ways = (self._fast_object, self._plain_object)
+            code = result.made.object_code
+            facts["checked"] = check(code, self._line, self._is_nvcc, *ways, self._runner)
         write_atomically(Path(self._given.output), result.made.object_code)
         write_depfile(self._given, result.files_read)
         # A folder's time stamp tells when a header was added that may shadow another.
@@ -124,8 +122,9 @@ class _Job:
         self._add_reads([*result.files_read, *folders, *recipe.programs])
         return result.made.messages
 
-    def _recipe(self) -> Recipe:
-        line = self._line
+    def _recipe(self, line: CommandLine) -> Recipe:
+        if self._is_hipcc:
+            raise CannotSplit("it is for hipcc")
         if not self._settings.fast:
             raise CannotSplit("the fast path is switched off")
         if not line.compiles or len(line.inputs) != 1 or not line.sources:
@@ -141,9 +140,14 @@ class _Job:
             self._journal.add("untracked", source=self._runner.source)
         return self._run_whole(self._line)
 
-    def _plain_object(self, output: Path) -> None:
-        line = self._line.without(["-o", "-MD", "-MMD", "-MF", "-MT", "-MQ", "-MP"])
-        self._run_whole(line.plus([Argument.of("-o", str(output))]))
+    def _fast_object(self, line: CommandLine) -> bytes:
+        whole = WholeCompile(self._recipe(line), line, self._runner, self._names)
+        return whole.result().made.object_code
+
+    def _plain_object(self, line: CommandLine) -> bytes:
+        with self._runner.scratch() as folder:
+            self._run_whole(line.without(["-o"]).plus([Argument.of("-o", f"{folder}/plain.o")]))
+            return (folder / "plain.o").read_bytes()
 
     def _run_whole(self, line: CommandLine) -> str:
         settings, env, cores = self._settings, self._runner.env, 1

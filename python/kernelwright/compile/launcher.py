@@ -14,6 +14,8 @@ from kernelwright.errors import KernelwrightError
 
 #: Set while a real nvcc runs, which may call our C++ shim in its turn.
 INSIDE_NVCC = "KERNELWRIGHT_INSIDE_NVCC"
+#: Set by our own ninja graph, whose arch flags are already the right ones for each source.
+EXACT_ARCHS = "KERNELWRIGHT_EXACT_ARCHS"
 
 _ONLY_READS = ("-E", "-S", "-M", "-MM", "-fsyntax-only", "-###", "--dryrun", "-dryrun", "-")
 
@@ -21,7 +23,11 @@ _ONLY_READS = ("-E", "-S", "-M", "-MM", "-fsyntax-only", "-###", "--dryrun", "-d
 def main(settings_file: str, tool: str, *words: str) -> NoReturn:
     gc.disable()  # trimming makes millions of objects and no cycles
     settings, env = Settings.read(settings_file), dict(os.environ)
-    program = {"nvcc": [settings.nvcc], "cc": settings.cc, "cxx": settings.cxx}[tool]
+    if EXACT_ARCHS in env:
+        settings = settings._replace(arch_flags="exact")
+    if tool == "hipcc":
+        env["HIP_PLATFORM"] = "amd"  # else hipcc hands over to nvcc
+    program: list[str] = [settings.nvcc] if tool == "nvcc" else getattr(settings, tool)
     line = read_nvcc(words) if tool == "nvcc" else read_gcc(words)
     try:
         if tool != "nvcc" and (line.has(*_ONLY_READS) or (INSIDE_NVCC in env and line.compiles)):

@@ -25,6 +25,7 @@ class Settings(NamedTuple):
     roots: dict[str, str]
     #: How the paths start of the headers whose unused declarations may be trimmed.
     libraries: list[str]
+    hipcc: list[str] = []  # noqa: RUF012  (a NamedTuple has no factories)
     #: The requested archs, in canonical form.
     archs: str = ""
     #: "respect" or "override" a command's own arch flags; "exact" never adds any either.
@@ -39,6 +40,9 @@ class Settings(NamedTuple):
     #: Where nvcc finds the headers that its own toolkit lacks.
     cuda_home: str = ""
     cuda_version: str = ""
+    #: The program to hand steps to, and the size of its farm, if it is configured for one.
+    sccache: str = ""
+    farm_cores: int | None = None
     fast: bool = True
     self_check: bool = False
     verbose: bool = False

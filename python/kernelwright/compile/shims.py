@@ -11,7 +11,7 @@ from kernelwright.files import write_if_changed, write_json
 
 SETTINGS_NAME = "settings.json"
 
-_PROGRAMS = {"nvcc": "nvcc", "gcc": "cc", "cc": "cc", "g++": "cxx", "c++": "cxx"}
+_PROGRAMS = {"nvcc": "nvcc", "hipcc": "hipcc", "gcc": "cc", "cc": "cc", "g++": "cxx", "c++": "cxx"}
 _START = (
     "import sys; sys.path.append(sys.argv[1]); "
     "from kernelwright.compile.launcher import main; main(*sys.argv[2:])"
@@ -19,11 +19,13 @@ _START = (
 
 
 def write_shims(settings: Settings) -> Path:
-    """Returns the folder that holds nvcc, gcc, g++, cc and c++."""
+    """Returns the folder that holds gcc, g++, cc and c++, and nvcc or hipcc if there is one."""
     folder = Path(settings.folder)
     write_json(folder / SETTINGS_NAME, settings._asdict())
     package_parent = Path(__file__).parents[2]
     for name, tool in _PROGRAMS.items():
+        if not getattr(settings, tool):
+            continue
         # Isolated and without site, Python starts quickly and the project can't reach into it.
         command = [sys.executable, "-I", "-S", "-X", "utf8", "-c", _START, str(package_parent)]
         words = shlex.join([*command, str(folder / SETTINGS_NAME), tool])

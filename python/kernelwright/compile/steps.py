@@ -28,6 +28,9 @@ _OUT_OF_MEMORY = re.compile(
     r"|std::bad_alloc|Cannot allocate memory",
     re.MULTILINE,
 )
+_FARM_STEPS = ("compile", "cicc", "ptxas")
+_SCCACHE_STEPS = (*_FARM_STEPS, "cudafe++")
+_SCCACHE_LINE = re.compile(r"^sccache: (?:error|warning|caused by).*\n?", re.MULTILINE)
 # Guesses for a step that has never run: a base, and so much for each byte of its input.
 _BASE_BYTES, _BYTES_PER_INPUT_BYTE = 250 << 20, 150
 _WHOLE_COMPILE_BYTES = 2 << 30
@@ -121,18 +124,47 @@ class Runner:
             yield Path(folder)
 
     def _run_in(self, folder: Path, step: Step, env: process.Variables) -> Entry:
-        for name, content in step.inputs.items():
-            (folder / name).write_bytes(content)
+        _write(folder, step.inputs)
         command = [*step.program, *step.arguments]
         size = max(map(len, step.inputs.values()))
         # GCC takes the folder that it names in debug information from PWD, if that leads here.
         variables = {**env, "PWD": "/proc/self/cwd", "TMPDIR": "."}
-        messages = self.run(step.name, step.arch, command, variables, cwd=folder, input_bytes=size)
+        messages = self._through_sccache(folder, step, variables, size)
+        if messages is None:
+            messages = self.run(
+                step.name, step.arch, command, variables, cwd=folder, input_bytes=size
+            )
         try:
             entry = {name: (folder / name).read_bytes() for name in step.outputs}
         except FileNotFoundError as error:
             raise StepFailed(1, f"{step.name} did not write {error.filename}.\n") from None
         return {**entry, MESSAGES: messages.encode("utf-8", "surrogateescape")}
+
+    def _through_sccache(
+        self, folder: Path, step: Step, env: process.Variables, input_bytes: int
+    ) -> str | None:
+        """None if the step has to run here. Whatever goes wrong out there only costs time."""
+        settings, given_up = self.settings, self.journal.folder / "sccache-is-down"
+        # sccache-dist would not send cudafe++ the module id that it is to read.
+        takes = _SCCACHE_STEPS if settings.farm_cores is None else _FARM_STEPS
+        if not settings.sccache or step.name not in takes or not step.outputs or given_up.exists():
+            return None
+        command = [settings.sccache, *step.program[-1:], *step.arguments]
+        # Its own key leaves out parts of the toolchain, which ours covers.
+        variables = {**env, "SCCACHE_C_CUSTOM_CACHE_BUSTER": step.key, "TMPDIR": "/tmp"}
+        claim = Claim(1, self._expected_peak(step.name, input_bytes))
+        claim = Claim(0, 0) if settings.farm_cores else claim
+        done = self._measured(
+            f"{step.name} (sccache)", step.arch, command, variables, folder, claim
+        )
+        if not done.status and all((folder / name).is_file() for name in step.outputs):
+            return _SCCACHE_LINE.sub("", done.output)
+        if _SCCACHE_LINE.search(done.output):
+            given_up.touch()
+        for name in step.outputs:
+            (folder / name).unlink(missing_ok=True)
+        _write(folder, step.inputs)
+        return None
 
     def _measured(
         self,
@@ -166,6 +198,11 @@ class Runner:
 
     def _remember_peak(self, name: str, peak_bytes: int) -> None:
         self.store.put(digest("peak", self.source, name), {"bytes": b"%d" % (peak_bytes * 1.1)})
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).write_bytes(content)
 
 
 def _ran_out_of_memory(done: process.Measured) -> bool:

@@ -107,8 +107,13 @@ def _showing_progress(space: Workspace, log: CellLog) -> Iterator[None]:
             names = [os.path.relpath(each, space.project) for each in event["sources"]]
             if names and not event["status"]:
                 say = log.detail if names[0].startswith("../") else log.say
+                checked = f"; {event['checked']}" if "checked" in event else ""
                 because = f" ({event['why']})" if event["why"] else ""
-                say(f"{', '.join(names)}: {event['how']}{because}".replace(f"{space.project}/", ""))
+                say(
+                    f"{', '.join(names)}: {event['how']}{because}{checked}".replace(
+                        f"{space.project}/", ""
+                    )
+                )
         shown = len(events)
 
     def watch() -> None:

@@ -16,6 +16,8 @@ def pretend(torch: Any, settings: Settings, journal: Journal) -> None:
     """One device for each capability, the lowest first."""
     archs = ArchSet.from_canonical(settings.archs).archs
     capabilities = sorted({arch.capability for arch in archs})
+    if not capabilities:
+        return  # a CPU cell, in which no GPU is visible
 
     def capability(device: Any = None) -> Capability:
         index = device if isinstance(device, int) else str(device).partition(":")[2]

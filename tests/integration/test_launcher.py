@@ -1,0 +1,235 @@
+"""The launcher with the real nvcc and GCC."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+KERNEL = """
+namespace { __global__ void bump(float* x) { x[threadIdx.x] += 1; } }
+const char* launch(float* x) { bump<<<1, 32>>>(x); return __FILE__; }
+"""
+SM80, SM90 = (f"-gencode=arch=compute_{n},code=sm_{n}" for n in (80, 90))
+
+
+def write(path, text):
+    """Keeps the time stamp, and waits until the file is clearly older than any compile."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    os.utime(path, (1_000_000_000, 1_000_000_000))
+    time.sleep(0.02)
+    return path
+
+
+def compile_kernel(each, *flags, status=0):
+    source = each.project / "k.cu"
+    if not source.exists():
+        write(source, KERNEL)
+    done = each.run("nvcc", "-c", source, "-o", "k.o", *(flags or [SM80]), status=status)
+    return done if status else (each.project / "k.o").read_bytes()
+
+
+@pytest.mark.parametrize("tools", ["toolchain", "toolchain_12"])
+def test_objects_are_the_same_in_any_folder_and_then_come_from_the_cache(launcher, tools, request):
+    tools = request.getfixturevalue(tools)
+    first, second = launcher("a", tools=tools), launcher("b $x 'y' 核", tools=tools)
+    second.settings = second.settings._replace(folder=f"{first.settings.folder}2")
+    second.journal = type(first.journal)(second.settings.folder)
+    made = compile_kernel(first, SM80, "-lineinfo")
+    assert compile_kernel(second, SM80, "-lineinfo") == made
+    assert b"/build/project/k.cu" in made
+
+    third = launcher("c", tools=tools, cache_dir=first.settings.cache_dir)
+    assert compile_kernel(third, SM80, "-lineinfo") == made
+    assert (third.last["how"], third.steps_run) == ("cached", [])
+
+
+def test_arch_sets_share_steps_and_the_cache_never_changes_the_bytes(launcher):
+    warm, cold = launcher("warm"), launcher("cold")
+    compile_kernel(warm, SM80, SM90)
+    assert compile_kernel(warm, SM90) == compile_kernel(cold, SM90)
+    assert "flags changed" in warm.last["why"]
+    assert "cicc" in cold.steps_run
+    assert "cicc" not in warm.steps_run
+
+
+def test_a_damaged_cache_is_a_miss(launcher):
+    each = launcher()
+    made = compile_kernel(each)
+    for index, entry in enumerate(sorted(Path(each.settings.cache_dir).glob("*/??/*"))):
+        content = entry.read_bytes()
+        entry.write_bytes([content[:-3], b"", content[:-1] + bytes([content[-1] ^ 1])][index % 3])
+    assert compile_kernel(each) == made
+    assert "cicc" in each.steps_run
+
+
+def test_a_killed_build_resumes(launcher):
+    each = launcher()
+    source = write(each.project / "k.cu", KERNEL)
+    for steps_before_the_kill in (1, 4, 5):
+        command = each.command("nvcc", "-c", source, "-o", "k.o", SM80, SM90)
+        with subprocess.Popen(command, cwd=each.project, start_new_session=True) as child:
+            while len(each.journal.events("step")) < steps_before_the_kill and child.poll() is None:
+                time.sleep(0.01)
+            os.killpg(child.pid, signal.SIGKILL)
+    assert compile_kernel(each, SM80, SM90) == compile_kernel(launcher("calm"), SM80, SM90)
+
+
+def test_a_killed_compiler_is_retried_alone(launcher, tmp_path):
+    each = launcher()
+    dies_once = f"""#!/bin/sh
+    case "$*" in *text.ii*) mkdir {tmp_path}/died 2>/dev/null && kill -9 $$;; esac
+    exec {each.settings.ccbin} "$@"
+    """
+    write(tmp_path / "g++", dies_once).chmod(0o755)
+    each.settings = each.settings._replace(cxx=[str(tmp_path / "g++")])
+    each.run("g++", "-c", write(each.project / "a.cpp", "int f() { return 1; }"))
+    assert [event["step"] for event in each.journal.events("retry")] == ["compile"]
+    assert (each.project / "a.o").exists()
+
+
+def test_an_error_is_shown_once_and_with_the_real_path(launcher):
+    each = launcher()
+    library = write(each.project.parent / "library/lib.h", "inline int unused() { return 1; }")
+    write(each.project / "k.cu", "#include <lib.h>\nint f() { return unknown_name; }")
+    done = compile_kernel(each, SM80, SM90, f"-I{library.parent}", status=1)
+    assert done.stderr.count("is undefined") == 1
+    assert f"{each.project}/k.cu(2): error" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [(["-DNAME=$HOME"], "shell would expand"), (["--keep"], "--keep"), (["-dc", "-dlto"], "")],
+)
+def test_what_is_not_recognised_goes_to_plain_nvcc(launcher, flags, why):
+    each = launcher()
+    assert compile_kernel(each, "-arch=sm_80", *flags).startswith(b"\x7fELF")
+    assert each.last["how"] == "plain"
+    assert why in each.last["why"]
+
+
+def test_the_clock_and_included_binaries_are_never_cached(launcher):
+    each = launcher()
+    clock = write(each.project / "clock.c", "const char* now = __TIME__;")
+    blob = write(each.project / "blob.c", 'asm(".data\\n.incbin \\"payload\\"");')
+    for payload in ("first payload", "other payload"):
+        write(each.project / "payload", payload)
+        each.run("gcc", "-c", blob)
+        assert payload.encode() in (each.project / "blob.o").read_bytes()
+        each.run("gcc", "-c", clock)
+        assert each.last["how"] != "cached"
+
+
+def test_one_switch_turns_it_all_off(launcher):
+    each = launcher(fast=False)
+    compile_kernel(each)
+    assert each.steps_run == ["plain"]
+
+
+def test_the_self_check_passes_equal_code_and_catches_other_code(launcher):
+    each = launcher(self_check=True)
+    compile_kernel(each)
+    assert each.last["checked"].startswith("1 kernels and ")
+
+    source = write(each.project / "a.cpp", "const char* f() { return WORD; }")
+    each.settings = each.settings._replace(cxx=[str(_two_faced(each))])
+    done = each.run("g++", "-c", source, status=1)
+    assert "self-check: 1 of" in done.stderr
+
+
+def _two_faced(each):
+    """A compiler that preprocesses one way when asked to stop there, and another way otherwise."""
+    script = f"""#!/bin/sh
+    case "$*" in *" -E "*) word=split;; *) word=whole;; esac
+    exec {each.settings.ccbin} "-DWORD=\\"$word\\"" "$@"
+    """
+    path = write(each.project.parent / "g++", script)
+    path.chmod(0o755)
+    return path
+
+
+class Mutable:
+    """A source in which every input shows as a number in the host's or the device's code."""
+
+    HOST = ("host_branch", "header", "macro", "compiler", "torch", "optional", "shadow")
+    DEVICE = ("device_branch", "header", "macro", "compiler", "torch", "optional", "shadow")
+    INPUTS = sorted({*HOST, *DEVICE, "flag"})
+
+    def __init__(self, each):
+        self.each, self.root = each, each.project.parent
+        self.real_compiler = each.settings.ccbin
+        each.settings = each.settings._replace(ccbin=str(self.root / "bin/g++"))
+        self.versions = dict.fromkeys(self.INPUTS, 0)
+
+    def number(self, name):
+        return 1_000_000 + 1000 * self.INPUTS.index(name) + self.versions[name]
+
+    def lay_out(self):
+        project, number = self.each.project, self.number
+        values = "x[0] = HEADER; x[1] = MACRO; x[2] = COMPILER; x[3] = torch(); x[4] = OPTIONAL;"
+        source = f"""
+            #include "header.cuh"
+            #include <torch.h>
+            #include <shadowed.h>
+            #if __has_include("optional.h")
+            #include "optional.h"
+            #else
+            #define OPTIONAL {number("optional") - self.versions["optional"]}
+            #endif
+            __host__ __device__ void fill(volatile int* x) {{
+              {values} x[5] = SHADOW;
+            #ifdef __CUDA_ARCH__
+              x[6] = {number("device_branch")};
+            #else
+              x[6] = {number("host_branch")};
+            #endif
+            }}
+            __global__ void kernel(int* x, float* y) {{ fill(x); *y /= y[1]; }}
+        """
+        torch = f"constexpr __host__ __device__ int torch() {{ return {number('torch')}; }}"
+        compiler = f'#!/bin/sh\nexec {self.real_compiler} -DCOMPILER={number("compiler")} "$@"\n'
+        write(project / "k.cu", source)
+        write(project / "header.cuh", f"#define HEADER {number('header')}\n")
+        write(self.root / "library/torch.h", torch)
+        unshadowed = number("shadow") - self.versions["shadow"]
+        write(self.root / "library/shadowed.h", f"#define SHADOW {unshadowed}\n")
+        write(self.root / "bin/g++", compiler).chmod(0o755)
+        shutil.rmtree(project / "first", ignore_errors=True)
+        (project / "optional.h").unlink(missing_ok=True)
+        if self.versions["shadow"]:
+            write(project / "first/shadowed.h", f"#define SHADOW {number('shadow')}\n")
+        if self.versions["optional"]:
+            write(project / "optional.h", f"#define OPTIONAL {number('optional')}\n")
+
+    def compile_and_check(self):
+        self.lay_out()
+        flags = [f"-I{self.each.project}/first", f"-I{self.root}/library", "-arch=compute_80"]
+        flags += [f"-DMACRO={self.number('macro')}", "-Xfatbin=-compress=false"]
+        made = compile_kernel(self.each, *flags, *["--use_fast_math"] * self.versions["flag"])
+        for name in self.HOST:
+            assert self.number(name).to_bytes(4, "little") in made, f"stale host code: {name}"
+        for name in self.DEVICE:
+            assert b" %d;" % self.number(name) in made, f"stale device code: {name}"
+        assert (b"div.approx" in made) == bool(self.versions["flag"])
+        return made
+
+
+@pytest.mark.parametrize(
+    ("seed", "rounds"), [(1, 1), pytest.param(2, 6, marks=pytest.mark.slow)], ids=["short", "long"]
+)
+def test_no_mutation_gives_a_stale_hit(launcher, seed, rounds):
+    source, chance = Mutable(launcher()), random.Random(seed)
+    seen = {str(source.versions): source.compile_and_check()}
+    forward = [name for _ in range(rounds) for name in chance.sample(source.INPUTS, 9)]
+    hits = 0
+    for name in [*forward, *reversed(forward[-3:])]:
+        source.versions[name] ^= 1
+        made = source.compile_and_check()
+        assert seen.setdefault(str(source.versions), made) == made
+        hits += source.each.last["how"] == "cached"
+    assert hits >= 3, "going back to earlier inputs should be served by the cache"

@@ -1,0 +1,3 @@
+__global__ void bump(float* x) { x[threadIdx.x] += 1; }
+
+extern "C" void launch(float* x) { bump<<<1, 32>>>(x); }

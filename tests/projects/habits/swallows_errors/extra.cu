@@ -1,0 +1,1 @@
+__global__ void extra(float* x) { *x = no_such_name; }
