@@ -6,23 +6,24 @@ import json
 import platform
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernelwright import process
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
+from kernelwright.provision.pins import LOCK_NAME, RELOCK, Prefixes, pinned_prefixes
+from kernelwright.provision.pins import CondaPackage as CondaPackage
 
 _CHANNEL_VARIABLE = "KERNELWRIGHT_CONDA_CHANNEL"
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 
 
-class CondaPackage(NamedTuple):
-    name: str
-    version: str
-    build: str
-    sha256: str
+#: Gives the packages that meet these specs, for this folder of an install.
+Fetch = Callable[[Sequence[str], str], list[CondaPackage]]
+#: Decides what an install holds.
+Choice = Callable[[Fetch], Prefixes]
 
 
 class UnavailableError(ProvisionError):
@@ -39,10 +40,41 @@ def subdir() -> str:
     return _SUBDIRS[platform.machine()]
 
 
-def install(specs: Sequence[str], prefix: Path, env: Environment) -> list[CondaPackage]:
+def install_choice(name: str, choose: Choice, prefix: Path, env: Environment) -> Prefixes:
+    """Install what `choose` asks for or, in a locked build, what is pinned under `name`."""
+    pinned = pinned_prefixes(name, env)
+    for folder, packages in pinned.items():
+        _install_exactly(packages, prefix / folder, env)
+    return pinned or choose(lambda specs, folder: install(specs, prefix / folder, env))
+
+
+def resolve_choice(choose: Choice, env: Environment) -> Prefixes:
+    """What would be installed. No package is downloaded."""
+    return choose(lambda specs, folder: install(specs, None, env))
+
+
+def _install_exactly(packages: list[CondaPackage], prefix: Path, env: Environment) -> None:
+    specs = [
+        f"{each.name} =={each.version} {each.build}[sha256={each.sha256}]" for each in packages
+    ]
+    try:
+        others = set(install(specs, prefix, env)) - set(packages)
+    except UnavailableError as error:
+        cause = error.message.splitlines()[-1]
+        raise ProvisionError(
+            f"The channel lacks a package with the version and hash in {LOCK_NAME}: {cause}", RELOCK
+        ) from None
+    if others:
+        names = ", ".join(sorted(f"{each.name} {each.version}" for each in others))
+        raise ProvisionError(f"{LOCK_NAME} does not admit {names}.", RELOCK)
+
+
+def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list[CondaPackage]:
+    """With no prefix, it only solves."""
     channel = env.get(_CHANNEL_VARIABLE) or "conda-forge"
     cache = env.home / "downloads"
-    answer = _ask_worker(env, specs=specs, prefix=str(prefix), channel=channel, cache=str(cache))
+    place = str(prefix or "")
+    answer = _ask_worker(env, specs=specs, prefix=place, channel=channel, cache=str(cache))
     if "packages" in answer:
         return sorted(CondaPackage(*row) for row in answer["packages"])
     wanted = ", ".join(specs)

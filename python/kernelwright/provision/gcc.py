@@ -11,6 +11,7 @@ from kernelwright.environment import Environment
 from kernelwright.files import is_plain, link, write_atomically
 from kernelwright.provision import conda
 from kernelwright.provision.conda import CondaPackage
+from kernelwright.provision.pins import Prefixes, conda_recipe
 from kernelwright.provision.store import Say, Slot
 from kernelwright.toolchain.host import HostCompiler
 
@@ -19,11 +20,19 @@ _OLD_RUNTIME = "old-runtime"
 _DRIVERS = ("gcc", "g++", "cc", "c++", "cpp")
 
 
+def gcc_name() -> str:
+    return f"gcc-{table('pins')['gcc']}"
+
+
+def choose_gcc(fetch: conda.Fetch) -> Prefixes:
+    return {"": fetch(_compiler_specs(), ""), _OLD_RUNTIME: fetch(_runtime_specs(), _OLD_RUNTIME)}
+
+
 def gcc_slot(env: Environment) -> Slot:
     pins = table("pins")
     return Slot.named(
-        env.home / "toolchains" / f"gcc-{pins['gcc']}",
-        [*_compiler_specs(), *_runtime_specs()],
+        env.home / "toolchains" / gcc_name(),
+        [*_compiler_specs(), *_runtime_specs(), *conda_recipe(gcc_name(), env)],
         f"GCC {pins['gcc']} with the glibc {pins['glibc']} sysroot from conda-forge",
         f"{_PLAIN_NAMES}/g++",
     )
@@ -66,11 +75,10 @@ def _runtime_specs() -> list[str]:
 
 
 def _install(prefix: Path, env: Environment) -> list[CondaPackage]:
-    packages = conda.install(_compiler_specs(), prefix, env)
-    packages += conda.install(_runtime_specs(), prefix / _OLD_RUNTIME, env)
+    prefixes = conda.install_choice(gcc_name(), choose_gcc, prefix, env)
     _drop_run_path(prefix)
     _link_plain_names(prefix)
-    return packages
+    return [package for packages in prefixes.values() for package in packages]
 
 
 def _drop_run_path(prefix: Path) -> None:

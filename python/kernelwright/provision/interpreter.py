@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from kernelwright import process
 from kernelwright.environment import Environment
 from kernelwright.errors import CommandError
 from kernelwright.provision import conda
+from kernelwright.provision.pins import PinnedEnvironment, Prefixes, conda_recipe
 from kernelwright.provision.store import Say, Slot
 from kernelwright.toolchain.toolkit import is_program
 from kernelwright.versions import Release
@@ -24,18 +26,30 @@ print(json.dumps([kind, sys._base_executable, sysconfig.get_path("include")]))
 
 
 def provision_interpreter(python: Release, env: Environment, say: Say) -> Path:
-    if installed := find_interpreter(python, env):
+    # An installed one would bring its own headers and compiler flags into a locked build.
+    if not isinstance(env, PinnedEnvironment) and (installed := find_interpreter(python, env)):
         return installed
-    slot = interpreter_slot(python, env)
-    abi = f"python_abi {python}.* *_cp{python.major}{python.minor}"  # not the free-threaded one
-    slot.ensure(lambda: conda.install([f"python={python}", abi], slot.folder, env), say)
+    slot, choose = interpreter_slot(python, env), functools.partial(choose_interpreter, python)
+    slot.ensure(
+        lambda: conda.install_choice(interpreter_name(python), choose, slot.folder, env)[""], say
+    )
     return slot.folder / slot.essential
 
 
+def interpreter_name(python: Release) -> str:
+    return f"cpython-{python}"
+
+
+def choose_interpreter(python: Release, fetch: conda.Fetch) -> Prefixes:
+    abi = f"python_abi {python}.* *_cp{python.major}{python.minor}"  # not the free-threaded one
+    return {"": fetch([f"python={python}", abi], "")}
+
+
 def interpreter_slot(python: Release, env: Environment) -> Slot:
+    name = interpreter_name(python)
     return Slot.named(
-        env.home / "pythons" / f"cpython-{python}",
-        [conda.subdir()],
+        env.home / "pythons" / name,
+        [conda.subdir(), *conda_recipe(name, env)],
         f"Python {python} from conda-forge",
         f"bin/python{python}",
     )

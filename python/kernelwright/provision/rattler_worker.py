@@ -23,14 +23,15 @@ async def _install(specs: list[str], prefix: str, channel: str, cache: str) -> l
         gateway=rattler.Gateway.from_config(config, Path(cache, "repodata"), client),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    await rattler.install(
-        records,
-        prefix,
-        cache_dir=Path(cache, "packages"),
-        client=client,
-        execute_link_scripts=False,
-        show_progress=False,
-    )
+    if prefix:
+        await rattler.install(
+            records,
+            prefix,
+            cache_dir=Path(cache, "packages"),
+            client=client,
+            execute_link_scripts=False,
+            show_progress=False,
+        )
     return [
         [each.name.normalized, str(each.version), str(each.build), (each.sha256 or b"").hex()]
         for each in records

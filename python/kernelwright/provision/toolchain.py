@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +13,7 @@ from kernelwright.files import link
 from kernelwright.provision import conda
 from kernelwright.provision.conda import CondaPackage
 from kernelwright.provision.gcc import provision_gcc
+from kernelwright.provision.pins import Prefixes, conda_recipe
 from kernelwright.provision.store import Say, Slot
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.toolchain.toolkit import Toolkit, toolkit_at
@@ -33,42 +36,50 @@ def provision_toolchain(cuda: Release, env: Environment, say: Say) -> Toolchain:
     return Toolchain(toolkit, host, tuple(sorted({*packages, *host_packages})))
 
 
+def toolkit_name(cuda: Release) -> str:
+    return f"cuda-{cuda}"
+
+
 def toolkit_slot(cuda: Release, env: Environment) -> Slot:
-    pins = table("pins")
+    pins, name = table("pins"), toolkit_name(cuda)
     return Slot.named(
-        env.home / "toolchains" / f"cuda-{cuda}",
-        [conda.subdir(), *pins["cuda"], *pins["cuda_extras"]],
+        env.home / "toolchains" / name,
+        [conda.subdir(), *pins["cuda"], *pins["cuda_extras"], *conda_recipe(name, env)],
         f"CUDA {cuda} from conda-forge",
         "bin/nvcc",
     )
 
 
-def _install(cuda: Release, prefix: Path, env: Environment, say: Say) -> list[CondaPackage]:
+def choose_toolkit_packages(cuda: Release, say: Say, fetch: conda.Fetch) -> Prefixes:
     core = [f"cuda-version={cuda}", *table("pins")["cuda"]]
     extras = table("pins")["cuda_extras"]
     try:
-        return conda.install([*core, *extras], prefix, env)
+        return {"": fetch([*core, *extras], "")}
     except conda.UnavailableError:
-        packages = conda.install(core, prefix, env)
+        prefixes = {"": fetch(core, "")}
     for name in extras:
-        packages += _borrow(name, cuda, prefix, env, say)
-    return packages
+        prefixes |= _borrow(name, cuda, fetch, say)
+    return prefixes
 
 
-def _borrow(
-    name: str, cuda: Release, prefix: Path, env: Environment, say: Say
-) -> list[CondaPackage]:
-    """Link in a package that not every minor has. A newer cuobjdump reads older binaries."""
-    side = prefix / "borrowed" / name
-    major = cuda.major
+def _borrow(name: str, cuda: Release, fetch: conda.Fetch, say: Say) -> Prefixes:
+    """A package that not every minor has. A newer cuobjdump reads older binaries."""
+    folder, major = f"borrowed/{name}", cuda.major
     for versions in (f"={cuda}", f">{cuda},<{major + 1}", f"={major}"):
-        try:
-            packages = conda.install([name, f"cuda-version{versions}"], side, env)
-        except conda.UnavailableError:
-            continue
+        with contextlib.suppress(conda.UnavailableError):
+            return {folder: fetch([name, f"cuda-version{versions}"], folder)}
+    say(f"conda-forge has no {name} for CUDA {major}; going on without it")
+    return {}
+
+
+def _install(cuda: Release, prefix: Path, env: Environment, say: Say) -> list[CondaPackage]:
+    choose = functools.partial(choose_toolkit_packages, cuda, say)
+    prefixes = conda.install_choice(toolkit_name(cuda), choose, prefix, env)
+    packages = prefixes.pop("")
+    for folder, borrowed in prefixes.items():
+        side = prefix / folder
         for path in (*side.glob("bin/*"), *side.glob("targets/*/include/*")):
             if not (place := prefix / path.relative_to(side)).exists():
                 link(place, path)
-        return [package for package in packages if package.name == name]
-    say(f"conda-forge has no {name} for CUDA {major}; going on without it")
-    return []
+        packages += [package for package in borrowed if package.name == side.name]
+    return packages

@@ -5,20 +5,29 @@ from __future__ import annotations
 import configparser
 import importlib.metadata
 import os
+import platform
+import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright import process
+from kernelwright.config import read_toml
+from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import write_atomically
+from kernelwright.provision import uv_pins
 from kernelwright.provision.conda import without_passwords
+from kernelwright.provision.pins import LOCK_NAME, RELOCK, PythonPackage, pinned_wheels
+from kernelwright.versions import Release
 
 # Each of these would change what is installed, or where.
 _AMBIENT_PREFIXES = (
     *("PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_PROJECT"),
     *("UV_MANAGED_PYTHON", "UV_NO_MANAGED_PYTHON", "UV_VENV_", "UV_WORKING_DIR", "UV_CONSTRAINT"),
     *("UV_OVERRIDE", "UV_TORCH_BACKEND", "UV_COMPILE_BYTECODE", "UV_REQUIRE_HASHES"),
+    "UV_NO_VERIFY_HASHES",
 )
 _PATH_VARIABLES = ("UV_CACHE_DIR", "UV_CONFIG_FILE", "SSL_CERT_FILE")
 _ADVICE = (
@@ -47,7 +56,40 @@ def install(
         write_atomically(prefix / "excluded.txt", "\n".join(excluded))
         options.append(f"--excludes={prefix / 'excluded.txt'}")
     command = ["pip", "install", f"--python={prefix / 'bin/python'}", *options]
-    _run([*command, "--", *requirements], f"install {', '.join(requirements)}", env)
+    goal, pins = f"install {', '.join(requirements)}", pinned_wheels(requirements, env)
+    if pins is None:
+        _run([*command, "--", *requirements], goal, env)
+        return
+    uv_pins.require_pinned_files(requirements, pins)
+    write_atomically(prefix / "locked.txt", "\n".join(map(uv_pins.constraint, pins)))
+    command += [f"--constraints={prefix / 'locked.txt'}", "--verify-hashes"]
+    _run([*command, "--", *requirements], f"{goal} as {LOCK_NAME} has them", env, RELOCK)
+    uv_pins.require_only(pins, installed_packages([site_dir(prefix)]))
+
+
+def resolve(
+    requirements: Sequence[str],
+    python: Release,
+    env: Environment,
+    *,
+    index: str | None = None,
+    excluded: Sequence[str] = (),
+) -> list[PythonPackage]:
+    """What `install` would give on any manylinux machine like this one. It fetches no wheel."""
+    system = f"{platform.machine()}-manylinux_{table('pins')['glibc'].replace('.', '_')}"
+    with tempfile.TemporaryDirectory(prefix="kernelwright-lock-") as name:
+        wanted, unwanted, result = (Path(name, each) for each in ("in", "not", "pylock.toml"))
+        write_atomically(wanted, "\n".join(requirements))
+        write_atomically(unwanted, "\n".join(excluded))
+        command = ["pip", "compile", "--generate-hashes", f"--output-file={result}", str(wanted)]
+        command += [f"--python={sys.executable}", f"--python-version={python}"]
+        command += [f"--python-platform={system}", f"--excludes={unwanted}"]
+        command += [f"--index={index}"] if index else []
+        _run(command, f"resolve {', '.join(requirements)}", env)
+        return [
+            uv_pins.package_in_pylock(each)
+            for each in (read_toml(result) or {}).get("packages", [])
+        ]
 
 
 def site_dir(prefix: Path) -> Path:
@@ -98,7 +140,7 @@ def _pip_index(env: Environment) -> str | None:
     return next(filter(None, urls), None)
 
 
-def _run(arguments: process.Command, goal: str, env: Environment) -> None:
+def _run(arguments: process.Command, goal: str, env: Environment, advice: str = _ADVICE) -> None:
     from uv import find_uv_bin
 
     command = [find_uv_bin(), "--color=never", "--no-python-downloads", *arguments]
@@ -106,4 +148,4 @@ def _run(arguments: process.Command, goal: str, env: Environment) -> None:
     done = process.capture(command, env=clean_variables(env), cwd="/", check=False)
     if done.status:
         tail = "\n".join(done.output.strip().splitlines()[-20:])
-        raise ProvisionError(without_passwords(f"uv could not {goal}:\n{tail}"), _ADVICE)
+        raise ProvisionError(without_passwords(f"uv could not {goal}:\n{tail}"), advice)

@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.provision import conda, uv
+from kernelwright.provision.pins import pinned_wheels
 from kernelwright.provision.store import Say, Slot
 
 
@@ -26,5 +27,5 @@ def provision_wheel_tools(env: Environment, say: Say) -> Path:
 
 def wheel_tools_slot(env: Environment) -> Slot:
     tools = table("pins")["wheel_tools"]
-    recipe = [conda.subdir(), *tools]
+    recipe = [conda.subdir(), *tools, *map(repr, pinned_wheels(tools, env) or ())]
     return Slot.named(env.home / "envs/wheel-tools", recipe, " and ".join(tools), "bin/python")

@@ -1,0 +1,129 @@
+"""kernelwright.lock: names, versions and hashes. It holds no address, so it suits any mirror."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kernelwright.cell import Cell
+from kernelwright.config import read_toml
+from kernelwright.environment import Environment
+from kernelwright.errors import ConfigError
+from kernelwright.provision import conda
+from kernelwright.provision.pins import (
+    LOCK_NAME,
+    RELOCK,
+    CondaPackage,
+    PinnedEnvironment,
+    PythonPackage,
+)
+
+LOCK_FORMAT = 1
+
+_WORD = re.compile(r"\w[\w.+!-]*", re.ASCII)
+_HASH = re.compile(r"[0-9a-f]{64}")
+
+
+class Lock(NamedTuple):
+    platform: str
+    conda: Mapping[str, Sequence[CondaPackage]]
+    python: Mapping[str, Sequence[PythonPackage]]
+
+    def text(self) -> str:
+        """TOML, with one line for each package."""
+        head = ["# Written by `kernelwright lock`.", f"format = {LOCK_FORMAT}"]
+        head.append(f"platform = {json.dumps(self.platform)}")
+        return "\n".join([*head, *_table("conda", self.conda), *_table("python", self.python), ""])
+
+
+def python_entries(cell: Cell) -> tuple[str, str, str]:
+    """The names under which its torch, its build tools and the wheel tools are locked."""
+    torch = f"torch-{cell.torch.version}-cuda{cell.cuda}-py{cell.python}"
+    return torch, f"build-tools-for-{torch}", "wheel-tools"
+
+
+def under_lock(project: Path, cell: Cell, env: Environment) -> Environment:
+    """The environment to provision `cell` with: pinned, if the project has a lock file."""
+    wanted = env.switch("KERNELWRIGHT_LOCKED")
+    lock = None if wanted is False else read_lock(project)
+    if lock is None:
+        if wanted:
+            raise ConfigError(f"A locked build was asked for, but there is no {LOCK_NAME}.", RELOCK)
+        return env
+    if cell.system:
+        raise ConfigError(
+            f"System mode uses the installed tools, and {LOCK_NAME} admits only its own.",
+            "Leave system mode, or set KERNELWRIGHT_LOCKED=0.",
+        )
+    if lock.platform != conda.subdir():
+        raise ConfigError(f"{LOCK_NAME} is for {lock.platform}, not {conda.subdir()}.", RELOCK)
+    for entry in python_entries(cell):
+        if entry not in lock.python:
+            raise ConfigError(f"{LOCK_NAME} has no entry for {entry}.", RELOCK)
+    # Only a whole wheel can be checked against its hash.
+    variables = {**env.variables, "KERNELWRIGHT_FULL_TORCH": "1"}
+    return PinnedEnvironment(
+        variables, lock.conda, *map(lock.python.__getitem__, python_entries(cell))
+    )
+
+
+def read_lock(project: Path) -> Lock | None:
+    path = project / LOCK_NAME
+    stored = read_toml(path)
+    if stored is None:
+        return None
+    try:
+        if stored["format"] > LOCK_FORMAT:
+            raise ConfigError(f"{path} is from a newer kernelwright.", "Upgrade this one.")
+        return Lock(
+            _word(stored["platform"]),
+            {_install(key): [*map(_conda, rows)] for key, rows in stored["conda"].items()},
+            {_word(key): [*map(_python, rows)] for key, rows in stored["python"].items()},
+        )
+    except KeyError as error:
+        raise ConfigError(f"{path} is damaged: the key {error} is missing.", RELOCK) from None
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ConfigError(f"{path} is damaged: {error}.", RELOCK) from None
+
+
+def _table(
+    heading: str, entries: Mapping[str, Sequence[CondaPackage | PythonPackage]]
+) -> Iterator[str]:
+    yield f"\n[{heading}]"
+    for key in sorted(entries):
+        yield f"{json.dumps(key)} = ["
+        for package in sorted(entries[key]):
+            fields = (f"{name} = {json.dumps(value)}" for name, value in package._asdict().items())
+            yield f"  {{ {', '.join(fields)} }},"
+        yield "]"
+
+
+def _conda(row: Any) -> CondaPackage:
+    name, version, build = (_word(row[key]) for key in ("name", "version", "build"))
+    return CondaPackage(name, version, build, _hash(row["sha256"]))
+
+
+def _python(row: Any) -> PythonPackage:
+    hashes = tuple(map(_hash, row["sha256"]))
+    if not hashes:
+        raise ValueError(f"{row['name']!r} has no hash")
+    return PythonPackage(_word(row["name"]), _word(row["version"]), hashes)
+
+
+def _install(key: str) -> str:
+    return "/".join(map(_word, key.split("/")))
+
+
+def _word(value: Any) -> str:
+    if not (isinstance(value, str) and _WORD.fullmatch(value)):
+        raise ValueError(f"{value!r} is not a name or a version")
+    return value
+
+
+def _hash(value: Any) -> str:
+    if not (isinstance(value, str) and _HASH.fullmatch(value)):
+        raise ValueError(f"{value!r} is not a SHA-256")
+    return value
