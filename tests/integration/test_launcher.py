@@ -113,6 +113,16 @@ def test_what_is_not_recognised_goes_to_plain_nvcc(launcher, flags, why):
     assert why in each.last["why"]
 
 
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_folders_name_never_reaches_a_shell(launcher, fast):
+    each = launcher(fast=fast)
+    source = write(each.project / '$(touch ran) "`touch ran`' / "k.cu", KERNEL)
+    each.run("nvcc", "-c", source, "-o", "k.o", SM80)
+    assert b"bump" in (each.project / "k.o").read_bytes()
+    assert (each.last["how"] == "plain") != fast
+    assert not (each.project / "ran").exists()
+
+
 def test_the_clock_and_included_binaries_are_never_cached(launcher):
     each = launcher()
     clock = write(each.project / "clock.c", "const char* now = __TIME__;")

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from kernelwright.arch import Arch, ArchSet
 from kernelwright.compile.command_line import Argument, CommandLine, read_nvcc
 from kernelwright.compile.settings import Settings
-from kernelwright.files import digest, is_plain, link, plain_alias, private_temp_folder
+from kernelwright.files import (
+    digest,
+    is_plain,
+    link,
+    plain_alias,
+    private_temp_folder,
+    write_if_changed,
+)
 
 ARCH_OPTIONS = ("-gencode", "-arch", "-code")
 
@@ -87,6 +95,20 @@ def with_cuda_home(line: CommandLine, settings: Settings) -> CommandLine:
 def with_plain_paths(line: CommandLine) -> CommandLine:
     """nvcc hands paths to a shell and splits them at commas, so it gets links to awkward ones."""
     return CommandLine(each for argument in line for each in _plain(argument))
+
+
+def with_hidden_sources(line: CommandLine) -> CommandLine:
+    """nvcc follows a link to a source, and hands that path to a shell. It doesn't follow #include."""
+    return CommandLine(_included(each) if each.value in line.sources else each for each in line)
+
+
+def _included(source: Argument) -> Argument:
+    path = Path(source.value).absolute()
+    if not re.search(r'[$`"\\]', os.path.realpath(path)):
+        return source
+    stand_in = private_temp_folder() / "sources" / digest(str(path))[:16] / path.name
+    write_if_changed(stand_in, f'#include "{path}"\n')
+    return Argument.of("", str(stand_in))
 
 
 def _library_folders(settings: Settings) -> list[Argument]:

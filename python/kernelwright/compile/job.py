@@ -61,7 +61,7 @@ class _Job:
         try:
             status, messages = 0, self._fastest_way(facts)
         except StepFailed as failure:
-            status, messages = max(failure.status, 1), failure.output
+            status, messages = 1, failure.output
         messages = self._names.real(messages)
         sys.stderr.buffer.write(messages.encode("utf-8", "surrogateescape"))
         self._journal.add(
@@ -158,7 +158,7 @@ class _Job:
                 cores = min(int(threads) or settings.cores, settings.cores, archs)
                 line = line.without(["-t"]).plus([Argument.of("-t", str(cores))])
             safe = [f"-Xcompiler={flag}" for flag in maps if re.fullmatch(r"[\w./=+-]+", flag)]
-            command = [*self._program, *line.words, *safe]
+            command = [*self._program, *adjust.with_hidden_sources(line).words, *safe]
             env = {**env, INSIDE_NVCC: "1", "TMPDIR": str(private_temp_folder())}
         elif self._links:
             command = [*linking.with_runtime(self._program, line, settings.link_flags), *maps]

@@ -15,6 +15,8 @@ from kernelwright.compile.identity import CannotSplit
 KEEP = "kernelwright.keep"
 
 _ASSIGNMENT = re.compile(r"(\w+)=(.*)")
+#: nvcc follows our links to write this value, which we replace anyway.
+_REAL_PATH = re.compile(r'(?<= --orig_src_path_name )".*?"(?= --\w)')
 _TOOLS = ("cudafe++", "cicc", "ptxas", "fatbinary")
 
 
@@ -93,6 +95,7 @@ def kept_input(words: list[str], suffix: str) -> str:
 
 
 def _split(line: str, variables: dict[str, str]) -> list[str]:
+    line = _REAL_PATH.sub("source", line)
     bare = line.removeprefix('"$CICC_PATH/cicc"')
     if re.search(r"[$`]", bare):
         raise CannotSplit("a flag has characters that nvcc's shell would expand")
