@@ -12,14 +12,18 @@ from kernelwright.environment import Environment
 def add_commands(commands: Commands) -> None:
     parser = add_command(commands, "init", init, "Write a noxfile and settings for a project.")
     add_project(parser)
+    parser.add_argument("--workflow", action="store_true", help="also write a GitHub workflow")
     parser = add_command(commands, "doctor", doctor, "Show what is installed, and what conflicts.")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def init(options: argparse.Namespace, env: Environment) -> None:
     from kernelwright.adopt.init import adopt
+    from kernelwright.adopt.workflow import add_workflow
 
     adopt(options.project, print)
+    if options.workflow:
+        add_workflow(options.project, print)
 
 
 def doctor(options: argparse.Namespace, env: Environment) -> int:

@@ -1,0 +1,88 @@
+"""What an index lists. Every page is made from this file, so earlier wheels needn't be at hand."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from kernelwright.errors import InputError
+from kernelwright.files import read_json, write_json
+
+CATALOGUE_NAME = "kernelwright-index.json"
+CATALOGUE_FORMAT = 1
+
+# These become paths, and parts of a command that visitors paste into a shell.
+_CHANNEL = re.compile(r"[a-z0-9]+(\.[a-z0-9]+)*")
+_FILE = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+!-]*")
+
+
+@dataclass(frozen=True)
+class Listed:
+    channel: str
+    file: str
+    sha256: str
+    size: int
+    metadata_sha256: str
+    requires_python: str
+    #: None if the file lies in the index itself.
+    url: str | None
+    cuda: str
+    archs: str
+    #: The torch that it was built with, and those that it accepts, as a specifier.
+    torch: str
+    requires_torch: str
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if ("None" if value is None else type(value).__name__) not in str(field.type):
+                raise ValueError(f"{value!r} can't be its {field.name}")
+        if not (_CHANNEL.fullmatch(self.channel) and _FILE.fullmatch(self.file)):
+            raise ValueError(f"{self.channel}/{self.file} is not a plain channel and file name")
+        parse_wheel_filename(self.file)
+
+    @property
+    def project(self) -> str:
+        return parse_wheel_filename(self.file)[0]
+
+    @property
+    def version(self) -> Version:
+        return parse_wheel_filename(self.file)[1]
+
+    @property
+    def path(self) -> str:
+        return f"{self.channel}/{self.project}/{self.file}"
+
+
+def read_catalogue(index: Path) -> list[Listed]:
+    path = index / CATALOGUE_NAME
+    if index.exists() and not index.is_dir():
+        raise InputError(f"{index} is a file.", "Name a folder with --out.")
+    if not path.exists():
+        if (index / "index.html").exists():
+            raise InputError(
+                f"{index} holds an index.html but no {CATALOGUE_NAME}, so that page is not ours.",
+                "Choose another --out, such as a folder inside that one.",
+            )
+        return []
+    try:
+        stored = read_json(path)
+        if stored["format"] > CATALOGUE_FORMAT:
+            raise InputError(f"{path} is from a newer kernelwright.", "Upgrade this one.")
+        return [Listed(**each) for each in stored["wheels"]]
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{path} is damaged, so the earlier releases would be lost.",
+            "Restore it, or add every release to a new folder.",
+        ) from None
+
+
+def write_catalogue(index: Path, entries: Sequence[Listed]) -> None:
+    wheels = [dataclasses.asdict(each) for each in entries]
+    write_json(index / CATALOGUE_NAME, {"format": CATALOGUE_FORMAT, "wheels": wheels})

@@ -1,0 +1,90 @@
+"""The wheels of a build or a release, as long as they are the ones that were verified."""
+
+from __future__ import annotations
+
+import email
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from kernelwright.errors import InputError, WrongWheelError
+from kernelwright.files import read_json, sha256_of
+from kernelwright.pipeline.dist import MANIFEST_NAME, Dist
+from kernelwright.record import RECORD_NAME, BuildRecord
+from kernelwright.release.assemble import RELEASE_FORMAT, RELEASE_NAME
+from kernelwright.release.index.catalogue import Listed
+from kernelwright.wheel.archive import open_wheel
+
+
+class Incoming(NamedTuple):
+    wheel: Path
+    entry: Listed
+    metadata: bytes
+
+
+def incoming(dist: Path, base_url: str | None) -> list[Incoming]:
+    digests = _release_digests(dist) or {
+        each.path: each.sha256 for each in Dist(dist).entries().values()
+    }
+    if not digests:
+        raise InputError(
+            f"{dist} has no {RELEASE_NAME} or {MANIFEST_NAME} that lists a wheel.",
+            "Name the folder that `kernelwright release` or `kernelwright build` wrote.",
+        )
+    for name, digest in digests.items():
+        if not (dist / name).is_file() or sha256_of(dist / name) != digest:
+            raise WrongWheelError(
+                f"{dist / name} is gone, or has changed since it was verified.",
+                "The index was not touched. Build or copy it again.",
+            )
+    return [_read(dist / name, digest, base_url) for name, digest in digests.items()]
+
+
+def _release_digests(dist: Path) -> dict[str, str]:
+    path = dist / RELEASE_NAME
+    if not path.exists():
+        return {}
+    try:
+        stored = read_json(path)
+        if stored["format"] > RELEASE_FORMAT:
+            raise InputError(f"{path} is from a newer kernelwright.", "Upgrade this one.")
+        return {str(each["file"]): each["sha256"] for each in stored["wheels"]}
+    except (KeyError, TypeError):
+        raise InputError(f"{path} is damaged.", "Assemble the release again.") from None
+
+
+def _read(wheel: Path, digest: str, base_url: str | None) -> Incoming:
+    with open_wheel(wheel) as archive:
+        metadata = archive.read_metadata("METADATA") or b""
+        stored = archive.read_metadata(RECORD_NAME) or b""
+    record = BuildRecord.from_json(stored, f"The record in {wheel}")
+    fields = email.message_from_bytes(metadata)
+    try:
+        entry = Listed(
+            channel=record.label,
+            file=wheel.name,
+            sha256=digest,
+            size=wheel.stat().st_size,
+            metadata_sha256=hashlib.sha256(metadata).hexdigest(),
+            requires_python=str(fields.get("Requires-Python", "")).strip(),
+            url=f"{base_url}/{quote(wheel.name)}" if base_url else None,
+            cuda=record.cuda,
+            archs=record.archs,
+            torch=record.torch,
+            requires_torch=_torch_specifier(fields.get_all("Requires-Dist", [])),
+        )
+    except ValueError as error:
+        raise InputError(f"{wheel} can't be listed: {error}.") from None
+    return Incoming(wheel, entry, metadata)
+
+
+def _torch_specifier(requirements: list[str]) -> str:
+    merged = SpecifierSet()
+    for each in map(Requirement, requirements):
+        if each.name.lower() == "torch" and not each.marker:
+            merged &= each.specifier
+    return str(merged)

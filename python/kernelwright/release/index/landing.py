@@ -1,0 +1,119 @@
+"""The page for people. What fits what is decided here; its script only looks the answer up."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from kernelwright.arch import ArchSet
+from kernelwright.data import table
+from kernelwright.release.index.catalogue import Listed
+from kernelwright.versions import Release, known_cudas, known_torches
+
+
+def landing_page(entries: Sequence[Listed]) -> str:
+    slots = {
+        "title": escape(", ".join(sorted({each.project for each in entries}))),
+        "channels": _channel_rows(entries),
+        # Without a "<", nothing in it can end the script element.
+        "data": json.dumps(choices(entries), separators=(",", ":")).replace("<", "\\u003c"),
+    }
+    template = Path(__file__).with_name("landing.html").read_text("utf-8")
+    return re.sub(r"@(\w+)@", lambda found: slots[found[1]], template)
+
+
+def choices(entries: Sequence[Listed]) -> dict[str, Any]:
+    """What a visitor can choose, and for each wheel, newest first, which choices it fits."""
+    torches = {Release.of(each.torch) for each in entries} | set(known_torches())
+    cudas = {Release.of(each.cuda) for each in entries} | set(known_cudas())
+    gpus = _gpus(entries)
+    variants = {(each.version, each.project): each for each in entries}
+    return {
+        "torch": [str(each) for each in sorted(torches, reverse=True)],
+        "cuda": [str(each) for each in sorted(cudas, reverse=True)],
+        "usualCuda": {str(torch): str(facts.cuda) for torch, facts in known_torches().items()},
+        "gpu": [[str(gpu), f"{gpu} ({names})" if names else str(gpu)] for gpu, names in gpus],
+        "wheels": [
+            {
+                **_identity(each),
+                "torch": [str(torch) for torch in sorted(torches) if _accepts(each, torch)],
+                "gpu": {str(gpu): fit for gpu, _ in gpus if (fit := _fit(each, gpu))},
+                "python": _pythons(entries, each),
+            }
+            for each in (variants[key] for key in sorted(variants, reverse=True))
+        ],
+    }
+
+
+def _identity(entry: Listed) -> dict[str, Any]:
+    return {
+        "project": entry.project,
+        "version": str(entry.version),
+        "release": entry.version.public,
+        "early": entry.version.is_prerelease,
+        "channel": entry.channel,
+        "cuda": None if _is_cpu(entry) else entry.cuda,
+        "builtWith": str(Release.of(entry.torch)),
+        "size": entry.size,
+    }
+
+
+def _gpus(entries: Sequence[Listed]) -> list[tuple[Release, str]]:
+    named = {Release.of(capability): names for capability, names in table("cards").items()}
+    built = (arch for each in entries for arch in ArchSet.from_canonical(each.archs).archs)
+    return sorted(({Release(*arch.capability): "" for arch in built} | named).items())
+
+
+def _accepts(entry: Listed, torch: Release) -> bool:
+    """Whether the wheel runs under some version of that release."""
+    if Release.of(entry.torch) == torch:
+        return True
+    wanted = SpecifierSet(entry.requires_torch)
+    return any(Version(f"{torch}.{patch}") in wanted for patch in (0, 1))
+
+
+def _fit(entry: Listed, gpu: Release) -> str | None:
+    archs = ArchSet.from_canonical(entry.archs)
+    if _is_cpu(entry):
+        return "cpu"
+    if not archs or archs.runs_natively_on(gpu):
+        return "native"
+    return "ptx" if archs.runs_through_ptx_on(gpu) else None
+
+
+def _is_cpu(entry: Listed) -> bool:
+    return entry.channel.partition(".")[0] == "cpu"
+
+
+def _pythons(entries: Sequence[Listed], variant: Listed) -> list[str]:
+    tags = {
+        tag
+        for each in entries
+        if (each.project, each.version) == (variant.project, variant.version)
+        for tag in parse_wheel_filename(each.file)[3]
+    }
+    return sorted(
+        {
+            f"3.{tag.interpreter[3:] or 'x'}" + (" or newer" if tag.abi == "abi3" else "")
+            for tag in tags
+        }
+    )
+
+
+def _channel_rows(entries: Sequence[Listed]) -> str:
+    """Each channel by its newest wheel. The table needs no script."""
+    newest = {each.channel: each for each in sorted(entries, key=lambda each: each.version)}
+    rows = []
+    for channel, each in sorted(newest.items()):
+        facts = (each.version.public, each.requires_torch or "any", each.archs.replace(";", " "))
+        cells = "".join(f"<td>{escape(fact)}</td>" for fact in facts)
+        rows.append(f'<tr><td><a href="{channel}/">{channel}</a></td>{cells}</tr>')
+    return "\n".join(rows)

@@ -1,0 +1,96 @@
+"""Resolve all that a matrix would install, and write it down. No package is downloaded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from packaging.requirements import Requirement
+
+from kernelwright.cell import Cell
+from kernelwright.data import table
+from kernelwright.environment import Environment
+from kernelwright.errors import ConfigError, ProvisionError
+from kernelwright.pipeline.declared import build_requirements
+from kernelwright.pipeline.planning import Project
+from kernelwright.provision import conda, uv
+from kernelwright.provision.gcc import choose_gcc, gcc_name
+from kernelwright.provision.interpreter import choose_interpreter, interpreter_name
+from kernelwright.provision.lock_file import Lock, python_entries
+from kernelwright.provision.pins import CondaPackage, PythonPackage
+from kernelwright.provision.requirements import parse_requirements, with_build_tools
+from kernelwright.provision.toolchain import choose_toolkit_packages, toolkit_name
+from kernelwright.provision.uv_pins import local_file
+from kernelwright.versions import Release
+
+#: The wheel tools run on the Python that runs kernelwright. The oldest needs the most packages.
+_OLDEST_PYTHON = Release(3, 10)
+
+
+def resolve_lock(
+    project: Project, cells: Sequence[Cell], env: Environment, say: Callable[[str], None]
+) -> Lock:
+    if any(cell.system for cell in cells):
+        raise ConfigError("System mode installs nothing, so there is nothing to lock.")
+    requirements = build_requirements(project.root, project.config)
+    python: dict[str, list[PythonPackage]] = {}
+    for cell in cells:
+        torch, build_tools, wheel_tools = python_entries(cell)
+        if torch not in python:
+            say(f"Resolving {torch}")
+            python[build_tools] = _build_tools(cell, requirements, env, say)
+            python[torch] = _with_torch(cell, ["numpy"], env)
+        if wheel_tools not in python:
+            python[wheel_tools] = uv.resolve(table("pins")["wheel_tools"], _OLDEST_PYTHON, env)
+    return Lock(conda.subdir(), _conda_packages(cells, env, say), python)
+
+
+def _conda_packages(
+    cells: Sequence[Cell], env: Environment, say: Callable[[str], None]
+) -> dict[str, list[CondaPackage]]:
+    choices: dict[str, conda.Choice] = {gcc_name(): choose_gcc}
+    for cell in cells:
+        choices[toolkit_name(cell.cuda)] = functools.partial(
+            choose_toolkit_packages, cell.cuda, say
+        )
+        choices[interpreter_name(cell.python)] = functools.partial(choose_interpreter, cell.python)
+    found = {}
+    for name, choose in choices.items():
+        say(f"Resolving {name}")
+        for folder, packages in conda.resolve_choice(choose, env).items():
+            if bare := [each.name for each in packages if not each.sha256]:
+                raise ProvisionError(f"The channel lists no SHA-256 for {', '.join(bare)}.")
+            found[f"{name}/{folder}".rstrip("/")] = packages
+    return found
+
+
+def _with_torch(cell: Cell, others: Sequence[str], env: Environment) -> list[PythonPackage]:
+    wheel = cell.torch.wheel
+    torch = f"torch @ {wheel.absolute().as_uri()}" if wheel else f"torch=={cell.torch.version}"
+    return uv.resolve([torch, *others], cell.python, env, index=cell.torch.index)
+
+
+def _build_tools(
+    cell: Cell, requirements: Sequence[str], env: Environment, say: Callable[[str], None]
+) -> list[PythonPackage]:
+    wanted = [
+        each
+        for each in parse_requirements(requirements, cell.python)
+        if each.name != "torch" and not _is_overridden(each, cell, env)
+    ]
+    for each in wanted:
+        if each.url:
+            local_file(each)
+    needed = with_build_tools(wanted, cell.python, None, say)
+    return uv.resolve(needed, cell.python, env, excluded=["torch"])
+
+
+def _is_overridden(requirement: Requirement, cell: Cell, env: Environment) -> bool:
+    """A build drops a cap on setuptools that its torch rules out."""
+    if requirement.name != "setuptools" or all(">" in str(each) for each in requirement.specifier):
+        return False
+    try:
+        _with_torch(cell, [str(requirement)], env)
+    except ProvisionError:
+        return True
+    return False
