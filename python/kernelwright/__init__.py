@@ -3,11 +3,41 @@
 from __future__ import annotations
 
 __version__ = "0.1.0"
-__all__ = ["BuildExtension", "CUDAExtension", "CppExtension", "setup"]
+__all__ = [
+    "CUTLASS",
+    "CUTLASS_FMHA",
+    "CUTLASS_UTIL",
+    "MEM_EFF_ATTENTION",
+    "BuildExtension",
+    "CUDAExtension",
+    "CppExtension",
+    "Dependency",
+    "Feature",
+    "MakeLibrary",
+    "Pybind11Extension",
+    "SharedLibrary",
+    "Sources",
+    "setup",
+]
 
 TYPE_CHECKING = False  # importing typing would slow every start of the launcher
 if TYPE_CHECKING:
-    from kernelwright.extension import BuildExtension, CppExtension, CUDAExtension, setup
+    from kernelwright.extension import (
+        CUTLASS,
+        CUTLASS_FMHA,
+        CUTLASS_UTIL,
+        MEM_EFF_ATTENTION,
+        BuildExtension,
+        CppExtension,
+        CUDAExtension,
+        Dependency,
+        Feature,
+        MakeLibrary,
+        Pybind11Extension,
+        SharedLibrary,
+        Sources,
+        setup,
+    )
 else:
 
     def __getattr__(name):

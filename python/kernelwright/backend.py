@@ -18,6 +18,7 @@ from kernelwright.config import load_config
 from kernelwright.environment import Environment
 from kernelwright.errors import reported
 from kernelwright.extension.distribution import builds_native
+from kernelwright.pipeline.declared import packages_to_compile_with
 
 __all__ = [
     "build_editable",
@@ -33,8 +34,10 @@ __all__ = [
 
 def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
     with reported():
-        compiles = builds_native(load_config(Path.cwd()), Environment.current())
-    return ["ninja>=1.11", "torch"] if compiles else []
+        config = load_config(Path.cwd())
+        if not builds_native(config, Environment.current()):
+            return []
+        return ["ninja>=1.11", *packages_to_compile_with(Path.cwd(), config)]
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.arch import ArchSet
 from kernelwright.arch_list import ArchReader, builtin_sets, split_tokens
-from kernelwright.cell import Cell, TorchAbi, TorchSource
+from kernelwright.cell import Backend, Cell, TorchAbi, TorchSource
 from kernelwright.config import Config, Selector, Target
 from kernelwright.config.model import UNNAMED
 from kernelwright.errors import ArchError, ConfigError
@@ -64,6 +65,7 @@ class Axes:
     include: Sequence[Selector] = ()
     exclude: Sequence[Selector] = ()
     system: bool = False
+    backends: Sequence[Backend] = ("cuda",)
 
 
 def configured_archs(config: Config) -> list[ArchRequest]:
@@ -91,20 +93,26 @@ def expand(
         reader.read(request.text, request.origin)  # what no toolkit can build is an error
     for wish in wishes:
         reason = misfit(wish.pair, wish.python, binding.stable_abi) if not axes.system else None
-        try:
-            fitted = dataclasses.replace(reader, cuda=wish.pair.cuda)
-            resolved = fitted.read(wish.archs.text, wish.archs.origin)
-        except ArchError as error:
-            reason = f"{error.message} {error.advice}"
         if reason:
             dropped.append(Dropped(str(wish), reason))
             continue
-        notes += resolved.notes
-        shape = (wish.archs.name, binding.torch_abi, binding.any_python, axes.system)
-        cell = Cell(wish.pair.cuda, wish.pair.torch, wish.python, resolved.archs, *shape)
-        cells[cell.id] = _merged(cells.get(cell.id, cell), cell)
-    _refuse_shared_labels(list(cells.values()))
-    return Matrix(list(cells.values()), dropped, list(dict.fromkeys(notes)))
+        shape = (binding.torch_abi, binding.any_python, axes.system)
+        bare = Cell(wish.pair.cuda, wish.pair.torch, wish.python, ArchSet(), None, *shape)
+        for backend in axes.backends:
+            cell = dataclasses.replace(bare, backend=backend)
+            if backend == "cuda" and config.device_code:
+                try:
+                    fitted = dataclasses.replace(reader, cuda=wish.pair.cuda)
+                    resolved = fitted.read(wish.archs.text, wish.archs.origin)
+                except ArchError as error:
+                    dropped.append(Dropped(str(wish), f"{error.message} {error.advice}"))
+                    continue
+                notes += resolved.notes
+                cell = dataclasses.replace(cell, archs=resolved.archs, arch_name=wish.archs.name)
+            cells[cell.id] = _merged(cells.get(cell.id, cell), cell)
+    ordered = sorted(cells.values(), key=lambda cell: cell.backend == "cpu")
+    _refuse_shared_labels(ordered)
+    return Matrix(ordered, dropped, list(dict.fromkeys(notes)))
 
 
 def _wishes(axes: Axes, config: Config, project: Path) -> Iterator[_Wish]:
@@ -141,7 +149,8 @@ def _matches_pair(pair: Pair, selector: Selector) -> bool:
 
 def _merged(kept: Cell, other: Cell) -> Cell:
     """Cells with one id make one wheel. The oldest torch and Python build it."""
-    if kept.archs != other.archs or (kept.torch_abi == "tied" and kept.torch != other.torch):
+    other_torch = kept.torch_abi == "tied" and kept.torch != other.torch and kept.backend != "cpu"
+    if kept.archs != other.archs or other_torch:
         raise ConfigError(
             f"Two cells would both be called {kept.id}: one for torch {_spell(kept.torch)} with "
             f"{kept.archs}, and one for torch {_spell(other.torch)} with {other.archs}.",

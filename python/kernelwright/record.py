@@ -23,6 +23,8 @@ class SourceArchs:
     source: str
     #: In canonical form.
     archs: str
+    #: Short digests of the names of its kernels, between spaces.
+    kernels: str = ""
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class BuildRecord:
     features: dict[str, bool] = field(default_factory=dict)
     dependencies: dict[str, str] = field(default_factory=dict)
     source_archs: list[SourceArchs] = field(default_factory=list)
+    #: The settings of these names, so that the wheel can be judged without its project.
+    prebuilt: list[str] = field(default_factory=list)
+    external_libraries: list[str] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": RECORD_FORMAT, **dataclasses.asdict(self)}

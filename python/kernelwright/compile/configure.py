@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.cell import Backend
 from kernelwright.compile.limits import machine_limits
+from kernelwright.compile.sccache import with_sccache
 from kernelwright.compile.settings import Settings
 from kernelwright.environment import Environment
 from kernelwright.files import plain_alias
@@ -37,7 +39,13 @@ class Compilers(NamedTuple):
 
 
 def launcher_settings(
-    compilers: Compilers, project: Path, folder: Path, env: Environment, *, fast: bool = True
+    compilers: Compilers,
+    project: Path,
+    folder: Path,
+    env: Environment,
+    say: Callable[[str], object],
+    *,
+    fast: bool = True,
 ) -> Settings:
     host, toolkit, view, torch, python_include, rocm, _ = compilers
     roots = {
@@ -53,7 +61,7 @@ def launcher_settings(
     if view:
         libraries += [f"{view.include_dirs[0]}/{name}" for name in _CUDA_LIBRARY_HEADERS]
     limits, switch = machine_limits(env), env.switch("KERNELWRIGHT_FAST")
-    return Settings(
+    settings = Settings(
         nvcc=str(plain_alias(toolkit.nvcc.parents[1]) / Path(*toolkit.nvcc.parts[-2:]))
         if toolkit
         else "",
@@ -74,8 +82,10 @@ def launcher_settings(
         self_check=bool(env.switch("KERNELWRIGHT_SELF_CHECK")),
         verbose=bool(env.switch("KERNELWRIGHT_VERBOSE")),
     )
+    return with_sccache(settings, env, say)
 
 
 def jobs_at_once(settings: Settings) -> int:
     """How many launchers to start. They share the budget, but each holds its text in memory."""
-    return max(1, min(settings.cores + 2, settings.memory_bytes // (700 << 20)))
+    cores = settings.cores + (settings.farm_cores or 0)
+    return max(1, min(cores + 2, settings.memory_bytes // (700 << 20)))

@@ -57,6 +57,7 @@ def _preprocessor_flags(library: Library, site: Site) -> list[str]:
 
 def _include_dirs(library: Library, site: Site) -> list[Path]:
     compilers, folders = site.compilers, [*library.include_dirs]
+    folders += map(site.folder_showing, library.isolated_headers.values())
     if library.kind == "torch" and compilers.torch:
         folders += compilers.torch.include_dirs
     if library.kind == "pybind11" and compilers.pybind11_include:
@@ -98,6 +99,12 @@ def _nvcc_flags(source: Path, library: Library, site: Site) -> list[str]:
             "Remove them. Archs come from the matrix, or from TORCH_CUDA_ARCH_LIST. "
             'To limit one source, write Sources("x.cu", archs="9.0a").',
         )
+    if options.archs and (library.rdc or own.last("-rdc") == "true" or own.has("-dc")):
+        raise InputError(
+            f"{library.name}: {source.name} has archs of its own, but relocatable device code is "
+            "linked for the same archs throughout.",
+            "Move that source into an extension without rdc.",
+        )
     archs = options.archs or site.archs
     if not archs or not site.compilers.toolkit:
         raise InputError(
@@ -121,7 +128,7 @@ def _hipcc_flags(source: Path, library: Library, site: Site) -> list[str]:
         own = hip_flags.from_nvcc(library.nvcc_flags, library.name)
     else:
         own = list(library.hipcc_flags)
-    own += hip_flags.from_nvcc(options.flags, library.name)
+    own += options.flags
     hip_flags.check([*own, *(["-fgpu-rdc"] if library.rdc else ())], library.name)
     return [
         *(_TORCH_HIPCC_FLAGS if library.kind == "torch" else ()),

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from kernelwright.arch import ArchSet
 from kernelwright.compile.configure import Compilers
+from kernelwright.files import digest
 from kernelwright.versions import Release
 
 OLDEST_PYTHON = Release(3, 10)
@@ -52,6 +53,9 @@ class Library:
     hipcc_flags: Sequence[str] | None = None
     cxx_std: int | None = None
     rdc: bool = False
+    device_link_flags: Sequence[str] = ()
+    #: Folders to show the compiler without their neighbours, by the path that includes name.
+    isolated_headers: Mapping[str, Path] = field(default_factory=dict)
 
     @property
     def short_name(self) -> str:
@@ -72,3 +76,7 @@ class Site(NamedTuple):
     project: Path
     #: The targets of a ROCm build.
     gfx: Sequence[str] = ()
+
+    def folder_showing(self, headers: Path) -> Path:
+        """The include folder that holds a link to `headers`, and nothing else."""
+        return self.folder / "headers" / digest(str(headers))[:8]

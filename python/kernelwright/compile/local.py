@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kernelwright.arch import ArchSet
 from kernelwright.compile.configure import Compilers, jobs_at_once, launcher_settings
 from kernelwright.compile.diagnosis import compile_error, script_error
 from kernelwright.compile.graph import Action, run_ninja
+from kernelwright.compile.hipify import hipified
 from kernelwright.compile.installed import Say, requested_archs
 from kernelwright.compile.journal import Journal
+from kernelwright.compile.launcher import EXACT_ARCHS
+from kernelwright.compile.make import MakeJob, run_make
 from kernelwright.compile.plan import Library, Plan, Site, plan_libraries
 from kernelwright.compile.settings import Settings
 from kernelwright.compile.shims import write_shims
 from kernelwright.compile.upkeep import prune_if_due
 from kernelwright.environment import Environment
-from kernelwright.files import digest, locked, write_if_changed
+from kernelwright.files import digest, link, locked, write_if_changed
 
 __all__ = ["LocalBuild", "requested_archs"]
 
@@ -34,6 +38,7 @@ class LocalBuild:
         gfx: Sequence[str] = (),
         folder: Path | None = None,
         fast: bool = True,
+        arch_flags: str = "exact",
         cell: Settings | None = None,
     ) -> None:
         """Inside a `cell`, the launcher is already set up, and the cell's settings hold."""
@@ -43,8 +48,8 @@ class LocalBuild:
         else:
             # A folder for each toolchain, so that no object ever crosses over.
             folder = folder or env.cache_dir / "builds" / digest(str(project), repr(compilers))[:16]
-            settings = launcher_settings(compilers, project, folder, env, fast=fast)
-            self.settings = settings._replace(archs=str(archs or ""))
+            settings = launcher_settings(compilers, project, folder, env, say, fast=fast)
+            self.settings = settings._replace(archs=str(archs or ""), arch_flags=arch_flags)
         shims, archs = (
             Path(self.settings.folder, "bin"),
             ArchSet.from_canonical(self.settings.archs),
@@ -55,21 +60,32 @@ class LocalBuild:
         self, libraries: Sequence[Library], collect: Callable[[Plan], None], *, serial: bool = False
     ) -> None:
         """`collect` takes the outputs, while no other build can touch them."""
-        plan, journal = plan_libraries(libraries, self.site), Journal(self.settings.folder)
-        with locked(self.site.folder / "lock"):
-            if not self.settings.in_cell:
-                write_shims(self.settings)
-                journal.start()
+        site = self.site
+        with self._alone():
+            if site.compilers.rocm:
+                libraries = [hipified(it, site, self._env) if it.cuda else it for it in libraries]
+            plan = plan_libraries(libraries, site)
             for path, text in plan.generated.items():
                 write_if_changed(path, text)
-            self._run(plan, journal, 1 if serial else jobs_at_once(self.settings))
+            for path, target in plan.links.items():
+                link(path, target)
+            env, lines = Environment({**self._env.variables, EXACT_ARCHS: "1"}), _Lines(self._say)
+            jobs = self._jobs(serial)
+            worked = run_ninja(plan.actions, site.folder, site.project, jobs, env, lines.add)
+            self._conclude(worked, lines)
             collect(plan)
-        if not self.settings.in_cell:
-            prune_if_due(self._env)
+
+    def make(self, job: MakeJob, collect: Callable[[Plan], None], *, serial: bool = False) -> None:
+        with self._alone():
+            lines = _Lines(self._say)
+            output = run_make(job, self.site, self._jobs(serial), self._env, lines.add)
+            self._conclude(output is not None, lines)
+            collect(Plan(outputs={job.name: output} if output else {}))
 
     def compile_commands(self, libraries: Sequence[Library]) -> str:
         """For editors, and so with the real compilers."""
-        real = {"nvcc": [self.settings.nvcc], "gcc": self.settings.cc, "g++": self.settings.cxx}
+        tools = self.settings
+        real = {"nvcc": [tools.nvcc], "hipcc": tools.hipcc, "gcc": tools.cc, "g++": tools.cxx}
 
         def entry(action: Action) -> dict[str, object]:
             return {
@@ -85,17 +101,37 @@ class LocalBuild:
         ]
         return json.dumps([entry(action) for action in own], indent=2) + "\n"
 
-    def _run(self, plan: Plan, journal: Journal, jobs: int) -> None:
-        lines: list[str] = []
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        self.site.folder.mkdir(parents=True, exist_ok=True)
+        with locked(self.site.folder / "lock"):
+            if not self.settings.in_cell:
+                write_shims(self.settings)
+                Journal(self.settings.folder).start()
+            yield
+        if not self.settings.in_cell:
+            prune_if_due(self._env)
 
-        def on_line(line: str) -> None:
-            lines.append(line)
-            self._say(line)
+    def _jobs(self, serial: bool) -> int:
+        return 1 if serial else jobs_at_once(self.settings)
 
-        site = self.site
-        worked = run_ninja(plan.actions, site.folder, site.project, jobs, self._env, on_line)
+    def _conclude(self, worked: bool, lines: _Lines) -> None:
+        journal = Journal(self.settings.folder)
         for note in journal.notes():
             self._say(note)
         if not worked:
             failures = [event for event in journal.events("compile") if event["status"]]
-            raise compile_error(failures[0], str(site.project)) if failures else script_error(lines)
+            project = str(self.site.project)
+            raise compile_error(failures[0], project) if failures else script_error(lines.kept)
+
+
+class _Lines:
+    """Shows a program's output, and keeps it to explain a failure."""
+
+    def __init__(self, say: Say) -> None:
+        self._say = say
+        self.kept: list[str] = []
+
+    def add(self, line: str) -> None:
+        self.kept.append(line)
+        self._say(line)

@@ -36,6 +36,8 @@ class Plan:
     actions: list[Action] = field(default_factory=list)
     #: Sources to write before the actions run.
     generated: dict[Path, str] = field(default_factory=dict)
+    #: Links to make before the actions run, with their targets.
+    links: dict[Path, Path] = field(default_factory=dict)
     #: The linked file of each library, by its name.
     outputs: dict[str, Path] = field(default_factory=dict)
 
@@ -51,6 +53,10 @@ def plan_libraries(libraries: Sequence[Library], site: Site) -> Plan:
             sources.append(site.folder / library.name / "empty_module.c")
             plan.generated[sources[-1]] = _EMPTY_MODULE.format(name=library.short_name)
         compiles = [_compile(source, library, site) for source in sources]
+        for name, headers in library.isolated_headers.items():
+            plan.links[site.folder_showing(headers) / name] = headers
+        if library.device_link_flags and site.compilers.toolkit:
+            compiles.append(_device_link([action.output for action in compiles], library, site))
         link = _link([action.output for action in compiles], library, site)
         plan.actions += [*compiles, link]
         plan.outputs[library.name] = link.output
@@ -69,6 +75,16 @@ def _compile(source: Path, library: Library, site: Site) -> Action:
     command = compile_command(source, library, site)
     command += ["-MD", "-MF", str(depfile), "-c", str(source), "-o", str(output)]
     return Action(f"Compiling {shown}", command, [source, *library.depends], output, depfile)
+
+
+def _device_link(objects: list[Path], library: Library, site: Site) -> Action:
+    """Only for flags of its own. Without any, the launcher sees to it."""
+    output = site.folder / library.name / "device_link.o"
+    command = [str(site.shims / "nvcc"), "-dlink", "-Xcompiler=-fPIC", *site.archs.nvcc_flags()]
+    command += [*library.device_link_flags, *map(str, objects), "-o", str(output)]
+    command += [f"-L{folder}" for folder in library.library_dirs]
+    command += [f"-l{name}" for name in library.libraries]
+    return Action(f"Device-linking {library.name}", command, objects, output)
 
 
 def _link(objects: list[Path], library: Library, site: Site) -> Action:
@@ -115,14 +131,15 @@ def _gpu_runtime(library: Library, site: Site) -> Sequence[str]:
     if site.compilers.rocm:
         return [str(site.compilers.rocm.runtime)]
     is_tied = library.kind == "torch" and not library.stable_abi
-    return ["-lcudart"] if is_tied or "cudart" in library.libraries else _STATIC_CUDART
+    runtime = ["-lcudart"] if is_tied or "cudart" in library.libraries else _STATIC_CUDART
+    return ["-lcudadevrt", *runtime] if library.device_link_flags else runtime
 
 
 def _check_needs(library: Library, site: Site) -> None:
     torch = site.compilers.torch
     if library.kind == "pybind11" and not site.compilers.pybind11_include:
         raise ToolchainError(
-            f"{library.name} needs pybind11's headers, and neither pybind11 nor torch is installed.",
+            f"{library.name} needs pybind11's headers, but neither it nor torch is installed.",
             "Run `pip install pybind11`, and list it among the build requirements.",
         )
     if torch and library.stable_abi and torch.release < library.stable_abi:

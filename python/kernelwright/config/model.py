@@ -50,6 +50,7 @@ class Target:
 
     cuda: Release | None = _key(values.cuda)
     torch: str | None = _key(values.torch_version)
+    #: Where that torch comes from, if not from the user's package index: a URL, or a file.
     torch_index: str | None = _key(values.text)
     torch_wheel: str | None = _key(values.text)
 
@@ -108,48 +109,84 @@ def _strings(value: Any, origin: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Config:
+    #: The Pythons to build for. By default, the running one.
     python: tuple[Release, ...] = _key(values.list_of(values.python, may_be_empty=False), ())
+    #: Pairs of CUDA and torch. By default, CUDA 13.0 with its usual torch.
     targets: tuple[Target, ...] = _key(_entries(Target, may_be_empty=False), ())
+    #: One arch list, or a table of named lists with a wheel for each. By default, "default".
     archs: Mapping[str, str] = _key(_arch_sets, {})
+    #: Which arch of each list also ships as PTX.
     ptx: PtxChoice = _key(values.one_of("as-listed", "highest", "lowest", "none"), "as-listed")
+    #: Further cells. An axis that an entry leaves out is the matrix's own.
     include: tuple[Selector, ...] = _key(_entries(Selector), ())
+    #: Cells to leave out: those that match every key of an entry.
     exclude: tuple[Selector, ...] = _key(_entries(Selector), ())
+    #: Whether to use the installed toolkit, compiler and torch instead of provisioning them.
     system: bool = _key(values.switch, False)
+    #: How the binaries depend on torch. Unless "tied", one wheel serves every torch. By default
+    #: it is read from a setup.py that uses our API, and is "tied" for any other.
     torch_abi: TorchAbi | None = _key(values.one_of("tied", "stable", "none"))
+    #: With "abi3", one wheel serves every Python. Its default is found like that of torch-abi.
     python_abi: Literal["tied", "abi3"] | None = _key(values.one_of("tied", "abi3"))
 
+    #: "cuda", "cpu" or both. "cpu" adds cells without device code, labelled +cpu.
     backends: tuple[Backend, ...] = _key(
         values.list_of(values.matrix_backend, may_be_empty=False), ("cuda",)
     )
     #: False for a project that only calls CUDA's libraries, so that it has no archs.
     device_code: bool = _key(values.switch, True)
 
+    #: Whether an install compiles: always, only with <PREFIX>_BUILD_NATIVE=1, or unless it is 0.
     native: Literal["always", "opt-in", "opt-out"] = _key(
         values.one_of("always", "opt-in", "opt-out"), "always"
     )
     #: Starts the names of the project's variables and macros.
     env_prefix: str = _key(values.prefix, "KERNELWRIGHT")
+    #: Whether arch flags that the project gives nvcc are kept, or replaced by the cell's.
     arch_flags: Literal["respect", "override"] = _key(
         values.one_of("respect", "override"), "respect"
     )
+    #: The C++ standard. In a cell it replaces any -std that the project sets.
     cxx_std: int | None = _key(values.cxx_standard)
+    #: Variables that a cell sets for the project's build, such as its FORCE_CUDA switch.
     env: Mapping[str, str] = _key(_variables, {})
+    #: Packages that a cell installs besides build-system.requires.
     build_requires: tuple[str, ...] = _key(_texts, ())
+    #: Passed to the project's build backend, like `python -m build --config-setting`.
     config_settings: Mapping[str, str] = _key(_strings, {})
+    #: Paths that a cell copies although git ignores them, or they lie outside the project.
     copy: tuple[str, ...] = _key(_texts, ())
+    #: False runs the compilers the plain way, with no header trimming and no cache.
     fast: bool = _key(values.switch, True)
 
+    #: The file that declares the project's kernels, with `kernelwright.jit.Kernels`.
+    kernels: str | None = _key(values.text)
+    #: Whether an install that builds no extension compiles the kernels into the user's cache.
+    warm_on_install: bool = _key(values.switch, False)
+    #: Makes this project a kernel-cache wheel. Its keys are in docs/jit.md.
+    kernel_cache: Mapping[str, Any] | None = _key(values.table)
     #: Folders of further projects, such as a kernel-cache wheel, that each cell also builds.
     companions: tuple[str, ...] = _key(_texts, ())
 
     #: Packages that get the load-time guard.
     guard: tuple[str, ...] = _key(_texts, ())
+    #: A larger wheel fails its cell. Bytes, or a size such as "100M".
     max_wheel_size: int | None = _key(values.size)
+    #: Whether to remove symbols and debug information from the binaries.
     strip: bool = _key(values.switch, True)
+    #: Globs for binaries in the wheel that ship as they are, not compiled by this build.
     prebuilt: tuple[str, ...] = _key(_texts, ())
+    #: Globs for shared libraries that users provide, so that they are not bundled.
     external_libraries: tuple[str, ...] = _key(_texts, ())
 
+    #: A cell or channel whose wheels a release also gives without a local version.
+    pypi_cell: str | None = _key(values.text)
+    #: The size that no such wheel may pass.
+    pypi_size_limit: int = _key(values.size, 100 << 20)
+
+    #: What `test-gpu` passes to pytest.
     test_args: tuple[str, ...] = _key(_texts, ())
+    #: Packages that `test-gpu` installs besides the wheel and pytest.
     test_requires: tuple[str, ...] = _key(_texts, ())
 
     #: Goes before a key's name in messages.

@@ -1,7 +1,36 @@
 """The thin setup.py: a list of extensions, and the setuptools command that builds it."""
 
+from kernelwright.compile.dependencies import (
+    CUTLASS,
+    CUTLASS_FMHA,
+    CUTLASS_UTIL,
+    MEM_EFF_ATTENTION,
+    Dependency,
+)
+from kernelwright.compile.parts import Feature, Sources
 from kernelwright.extension.command import BuildExtension
-from kernelwright.extension.declare import CppExtension, CUDAExtension
+from kernelwright.extension.declare import (
+    CppExtension,
+    CUDAExtension,
+    MakeLibrary,
+    Pybind11Extension,
+    SharedLibrary,
+)
 from kernelwright.extension.distribution import setup
 
-__all__ = ["BuildExtension", "CUDAExtension", "CppExtension", "setup"]
+__all__ = [
+    "CUTLASS",
+    "CUTLASS_FMHA",
+    "CUTLASS_UTIL",
+    "MEM_EFF_ATTENTION",
+    "BuildExtension",
+    "CUDAExtension",
+    "CppExtension",
+    "Dependency",
+    "Feature",
+    "MakeLibrary",
+    "Pybind11Extension",
+    "SharedLibrary",
+    "Sources",
+    "setup",
+]

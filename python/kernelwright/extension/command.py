@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from setuptools.command.build_ext import build_ext
 
-from kernelwright.compile.local import LocalBuild
-from kernelwright.compile.plan import Plan
-from kernelwright.config import load_config
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, did_you_mean, reported
-from kernelwright.extension.declare import CppExtension
-from kernelwright.files import replacing, write_if_changed
+from kernelwright.extension.building import Destination, build_all
+from kernelwright.extension.declare import Declared
 
 _OPTIONS = ("use_ninja", "no_python_abi_suffix")
 
@@ -32,58 +28,46 @@ class BuildExtension(build_ext):
         return type(cls.__name__, (cls,), options)
 
     def build_extensions(self) -> None:
-        ours = [each for each in self.extensions if isinstance(each, CppExtension)]
+        ours = [each for each in self.extensions if isinstance(each, Declared)]
         with reported():
             self._refuse_torchs_extensions()
-            if ours:
-                self._build_ours(ours)
-        for extension in self.extensions:
+            env, serial = Environment.current(), not self.use_ninja
+            built = build_all(ours, self._destination, env, serial=serial) if ours else set()
+        for extension in list(self.extensions):
             if extension not in ours:
                 self.build_extension(extension)
+            elif extension.name not in built:
+                # A build for another backend may have left one behind.
+                self._destination(extension.name).file.unlink(missing_ok=True)
+                self.extensions = [each for each in self.extensions if each is not extension]
 
     def get_ext_filename(self, fullname: str) -> str:
-        if self.no_python_abi_suffix:
+        plain = [each for each in self.extensions if getattr(each, "kind", None) == "plain"]
+        if self.no_python_abi_suffix or fullname in [self._full_name(each.name) for each in plain]:
             return fullname.replace(".", "/") + ".so"
         return str(super().get_ext_filename(fullname))  # type: ignore[no-untyped-call]
 
+    def get_ext_fullpath(self, ext_name: str) -> str:
+        """setuptools goes by the last part of the name, which two extensions may share."""
+        name = Path(self.get_ext_filename(self._full_name(ext_name))).name
+        return str(Path(super().get_ext_fullpath(ext_name)).with_name(name))
+
     def get_source_files(self) -> list[str]:
         """What an sdist must hold."""
-        ours = [each for each in self.extensions if isinstance(each, CppExtension)]
+        ours = [each for each in self.extensions if isinstance(each, Declared)]
         return [*super().get_source_files(), *(file for each in ours for file in each.own_files())]
 
-    def _build_ours(self, extensions: list[CppExtension]) -> None:
-        project, libraries = Path.cwd(), [each.library() for each in extensions]
-        with_cuda = any(library.cuda for library in libraries)
-        fast = load_config(project).fast
-        from kernelwright.compile import installed as i
-        from kernelwright.compile.settings import CELL_VARIABLE, Settings
+    def _destination(self, name: str) -> Destination:
+        member = self.get_ext_filename(self._full_name(name))
+        return Destination(Path(self.get_ext_fullpath(name)), member)
 
-        env = Environment.current()
-        cell = Settings.read(f) if (f := env.get(CELL_VARIABLE)) else None
-        c = (
-            i.cell_compilers(cell)
-            if cell
-            else i.installed_compilers("cuda" if with_cuda else "cpu", env, _say)
-        )
-        archs = i.requested_archs(c.toolkit, env, _say) if c.toolkit and not cell else None
-        build = LocalBuild(project, c, env, _say, archs=archs, fast=fast, cell=cell)
-        write_if_changed(project / "build/compile_commands.json", build.compile_commands(libraries))
-        build.build(libraries, self._collect, serial=not self.use_ninja)
-
-    def _collect(self, plan: Plan) -> None:
-        for name, linked in plan.outputs.items():
-            # A new file, as a running process may have the old one mapped.
-            with replacing(Path(self.get_ext_fullpath(name))) as scratch:
-                shutil.copy(linked, scratch)
+    def _full_name(self, name: str) -> str:
+        return str(self.get_ext_fullname(name))
 
     def _refuse_torchs_extensions(self) -> None:
         for extension in self.extensions:
-            if not isinstance(extension, CppExtension) and "c10" in extension.libraries:
+            if not isinstance(extension, Declared) and "c10" in extension.libraries:
                 raise InputError(
                     f"{extension.name} was made by torch.utils.cpp_extension.",
                     "Import CUDAExtension and CppExtension from kernelwright as well.",
                 )
-
-
-def _say(line: str) -> None:
-    print(line, flush=True)

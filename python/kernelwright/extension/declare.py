@@ -2,92 +2,162 @@
 
 from __future__ import annotations
 
-import glob
 import inspect
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import setuptools
 
-from kernelwright.compile.command_line import SOURCE_SUFFIXES
-from kernelwright.compile.plan import Library
+from kernelwright.cell import Backend
+from kernelwright.compile.conditions import BACKENDS, Where, Words, words_of
+from kernelwright.compile.dependencies import Dependency
+from kernelwright.compile.library import Kind, Library
+from kernelwright.compile.make import MakeJob
+from kernelwright.compile.own_files import headers_near
+from kernelwright.compile.parts import Group, Parts, read_dependencies, read_parts
+from kernelwright.config import values
 from kernelwright.errors import InputError, did_you_mean, reported
 from kernelwright.process import StrPath
 from kernelwright.versions import FIRST_STABLE_ABI, Release
 
-_HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp")
-_FLAG_KINDS = ("cxx", "nvcc", "nvcc_dlink")
-_OWN_KEYWORDS = ("stable_abi", "py_limited_api", "dlink", "dlink_libraries")
+_FLAG_KINDS = ("cxx", "nvcc", "hipcc", "nvcc_dlink", *(f"cxx:{each}" for each in BACKENDS))
+#: CUDA's libraries, with ROCm's for each. Its runtime, which is always linked, is its driver too.
+_ROCM_LIBRARIES = {
+    **dict.fromkeys(("cuda", "cudart", "cudadevrt")),
+    "cublas": "hipblas",
+    "cublasLt": "hipblaslt",
+    "cusparse": "hipsparse",
+    "cufft": "hipfft",
+    "cusolver": "hipsolver",
+    "curand": "hiprand",
+    "nvrtc": "hiprtc",
+}
 
 
-class CppExtension(setuptools.Extension):
-    """A torch extension in C++. Takes the arguments of torch's own, globs, and `stable_abi`."""
+class Declared(setuptools.Extension):
+    """What all of our extensions have in common."""
 
+    kind: ClassVar[Kind] = "torch"
+    where: Where
+    #: Whether even its host sources get the toolkit's headers and runtime.
     uses_cuda = False
+
+    def own_files(self) -> list[str]:
+        """What an sdist must hold."""
+        here = Path.cwd()
+        inside = (each for each in self._inputs() if each.is_relative_to(here))
+        return sorted({str(each.relative_to(here)) for each in inside})
+
+    def _inputs(self) -> list[Path]:
+        raise NotImplementedError
+
+
+class Compiled(Declared):
+    """One that is built from a list of sources."""
 
     def __init__(
         self,
         name: str,
-        sources: StrPath | Iterable[StrPath],
+        sources: Parts,
         *args: Any,
         stable_abi: str | None = None,
         py_limited_api: bool | None = None,
+        backends: Words = (),
+        platforms: Words = (),
+        dependencies: Sequence[Dependency] = (),
+        cuda: bool = False,
+        cxx_std: int | None = None,
+        rdc: bool = False,
+        abi_version: int | None = None,
         dlink: bool = False,
         dlink_libraries: Sequence[str] = (),
         **kwargs: Any,
     ) -> None:
         with reported():
-            _check_arguments(name, kwargs)
-            self.stable_abi = None if stable_abi is None else _stable_release(name, stable_abi)
-            files = _expanded(name, sources)
+            _check_name(name)
+            _check_keywords(name, kwargs)
+            self.stable_abi = self._stable_release(name, stable_abi)
+            self.where = Where.read(backends, platforms, name)
+            self.dependencies = read_dependencies(dependencies, name)
+            self.cxx_std = cxx_std and values.cxx_standard(cxx_std, f"{name}: cxx_std")
+            if abi_version is not None and type(abi_version) is not int:
+                raise values.wrong(abi_version, f"{name}: abi_version", "a whole number")
+            self._group = read_parts(sources, name, Path.cwd())
+            if not self._group.all_files:
+                raise InputError(f"{name} has no sources.")
         limited = self.stable_abi is not None if py_limited_api is None else py_limited_api
+        files = [os.path.relpath(each) for each in self._group.all_files]
         super().__init__(name, files, *args, py_limited_api=limited, **kwargs)
         # The launcher sees for itself when a device link is due, so `dlink` has nothing to switch.
         self.libraries = [*self.libraries, *dlink_libraries]
+        self.uses_cuda = self.uses_cuda or cuda or bool(_ROCM_LIBRARIES.keys() & self.libraries)
+        self.rdc, self.abi_version = rdc, abi_version
 
-    def library(self) -> Library:
+    def group(self) -> Group:
         """Read when the build starts, as a setup.py may change an extension after making it."""
+        nested = {file for group in self._group.groups for file in group.all_files}
+        nested -= set(self._group.files)
+        files = tuple(file for file in _absolute(self.sources) if file not in nested)
+        return Group(files, self._group.groups, self.where, dependencies=self.dependencies)
+
+    def library(self, backend: Backend, prefix: str) -> Library:
+        """All but what depends on the choice of sources."""
         flags: Any = self.extra_compile_args
         flags = flags if isinstance(flags, Mapping) else dict.fromkeys(("cxx", "nvcc"), flags)
-        sources = _absolute(self.sources)
-        for source in sources:
-            if not source.is_file():
-                raise InputError(f"{self.name}: the source {source} does not exist.")
+        macros = [
+            (name, None if value is None else str(value)) for name, value in self.define_macros
+        ]
+        if self.abi_version is not None:
+            macros.append((f"{prefix}_ABI_VERSION", str(self.abi_version)))
         run_paths = [f"-Wl,-rpath,{folder}" for folder in self.runtime_library_dirs]
         return Library(
             name=self.name,
-            sources=sources,
-            cuda=self.uses_cuda or any(source.suffix == ".cu" for source in sources),
+            sources=(),
+            kind=self.kind,
+            cuda=self.uses_cuda,
             include_dirs=_absolute(self.include_dirs),
-            macros=[
-                (name, None if value is None else str(value)) for name, value in self.define_macros
-            ],
+            macros=macros,
             undefined_macros=self.undef_macros,
-            cxx_flags=list(flags.get("cxx", ())),
+            cxx_flags=[*flags.get("cxx", ()), *flags.get(f"cxx:{backend}", ())],
             nvcc_flags=list(flags.get("nvcc", ())),
+            hipcc_flags=flags.get("hipcc"),
+            device_link_flags=list(flags.get("nvcc_dlink", ())),
             library_dirs=_absolute(self.library_dirs),
-            libraries=self.libraries,
+            libraries=_libraries_for(backend, self.libraries),
             link_flags=[*self.extra_link_args, *run_paths],
             extra_objects=_absolute(self.extra_objects),
             depends=_absolute(self.depends),
             stable_abi=self.stable_abi,
-            limited_api=self.py_limited_api,
+            limited_api=self.py_limited_api and self.kind != "plain",
+            cxx_std=self.cxx_std,
+            rdc=self.rdc,
         )
 
-    def own_files(self) -> list[str]:
-        """The sources, and the project's headers beside them and in the include folders."""
-        here = Path.cwd()
-        folders = {source.parent for source in _absolute(self.sources)}
-        headers = [
-            path
-            for folder in folders.union(_absolute(self.include_dirs))
-            if folder.is_relative_to(here)
-            for path in _headers_under(folder)
-        ]
-        files = [*_absolute([*self.sources, *self.depends]), *headers]
-        return sorted({str(each.relative_to(here)) for each in files if each.is_relative_to(here)})
+    def _inputs(self) -> list[Path]:
+        sources, folders = _absolute(self.sources), _absolute(self.include_dirs)
+        for group in self.group().walk():
+            places = [place for each in group.dependencies for place in each.all_places]
+            folders += _absolute(place for place in places if isinstance(place, str))
+        folders = [folder for folder in folders if folder.is_relative_to(Path.cwd())]
+        return [*sources, *_absolute(self.depends), *headers_near(sources, folders, Path.cwd())]
+
+    def _stable_release(self, name: str, version: object) -> Release | None:
+        if version is None:
+            return None
+        if self.kind != "torch":
+            raise InputError(f"{name} does without torch, so it has no stable_abi.", "Remove it.")
+        if not isinstance(version, str) or Release.of(version) < FIRST_STABLE_ABI:
+            raise InputError(
+                f"{name}: stable_abi={version!r} is not a torch release with a usable stable ABI.",
+                f'Write it as a string, "{FIRST_STABLE_ABI}" or later.',
+            )
+        return Release.of(version)
+
+
+class CppExtension(Compiled):
+    """A torch extension in C++. Takes the arguments of torch's own, globs, and ours."""
 
 
 class CUDAExtension(CppExtension):
@@ -96,11 +166,64 @@ class CUDAExtension(CppExtension):
     uses_cuda = True
 
 
-def _check_arguments(name: str, keywords: Mapping[str, Any]) -> None:
+class Pybind11Extension(Compiled):
+    """A Python module that does without torch."""
+
+    kind = "pybind11"
+
+
+class SharedLibrary(Compiled):
+    """A library for ctypes: "mypkg.libfoo" becomes mypkg/libfoo.so, for every Python."""
+
+    kind = "plain"
+
+
+class MakeLibrary(Declared):
+    """A SharedLibrary that the Makefile in `folder` builds."""
+
+    kind = "plain"
+
+    def __init__(
+        self,
+        name: str,
+        folder: StrPath,
+        *,
+        output: str | None = None,
+        targets: Words = (),
+        variables: Mapping[str, object] | None = None,
+        inputs: Iterable[StrPath] = (),
+        cuda: bool | None = None,
+        backends: Words = (),
+        platforms: Words = (),
+    ) -> None:
+        with reported():
+            _check_name(name)
+            self.where = Where.read(backends, platforms, name)
+            self.job = MakeJob(
+                name,
+                Path(os.path.abspath(folder)),
+                output or f"{name.rpartition('.')[2]}.so",
+                words_of(targets, f"{name}: targets"),
+                {key: str(value) for key, value in (variables or {}).items()},
+                _absolute([inputs] if isinstance(inputs, str | os.PathLike) else inputs),
+            )
+            found = any(file.suffix in (".cu", ".hip") for file in self.job.files())
+        super().__init__(name, [])
+        self.uses_cuda = found if cuda is None else cuda
+
+    def _inputs(self) -> list[Path]:
+        return self.job.files()
+
+
+def _check_name(name: str) -> None:
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{name!r} is not the name of a module.", 'Write it like "mypkg._C".')
-    base = setuptools.Extension.__mro__[1]
-    known = {*inspect.signature(base).parameters, *_OWN_KEYWORDS} - {"kw"}
+
+
+def _check_keywords(name: str, keywords: Mapping[str, Any]) -> None:
+    classes = (Compiled, setuptools.Extension.__mro__[1])
+    known = {word for each in classes for word in inspect.signature(each).parameters}
+    known -= {"kw", "args", "kwargs"}
     for keyword in keywords.keys() - known:
         close = did_you_mean(keyword, [each.replace("_", "-") for each in known])
         raise InputError(f"{name}: unknown argument {keyword!r}.", close.replace("-", "_"))
@@ -113,44 +236,12 @@ def _check_arguments(name: str, keywords: Mapping[str, Any]) -> None:
             raise InputError(f"{name}: {group!r} must be in a list, with one flag to an item.")
 
 
-def _stable_release(name: str, version: object) -> Release:
-    if not isinstance(version, str) or Release.of(version) < FIRST_STABLE_ABI:
-        raise InputError(
-            f"{name}: stable_abi={version!r} is not a torch release with a usable stable ABI.",
-            f'Write it as a string, "{FIRST_STABLE_ABI}" or later.',
-        )
-    return Release.of(version)
-
-
-def _expanded(name: str, sources: StrPath | Iterable[StrPath]) -> list[str]:
-    patterns = [sources] if isinstance(sources, str | os.PathLike) else sources
-    files: list[str] = []
-    for pattern in map(str, patterns):
-        is_glob = glob.has_magic(pattern) and not os.path.exists(pattern)
-        found = sorted(glob.glob(pattern, recursive=True)) if is_glob else [pattern]
-        found = [each for each in found if not is_glob or each.endswith(SOURCE_SUFFIXES)]
-        if not found:
-            raise InputError(f"{name}: no source matches {pattern!r} in {Path.cwd()}.")
-        if not found[0].endswith(SOURCE_SUFFIXES):
-            kinds = ", ".join(SOURCE_SUFFIXES)
-            raise InputError(f"{name}: {pattern} is not a source.", f"Sources end in {kinds}.")
-        files += found
-    if not files:
-        raise InputError(f"{name} has no sources.")
-    return list(dict.fromkeys(files))
+def _libraries_for(backend: Backend, names: Sequence[str]) -> list[str]:
+    if backend == "cpu":
+        return [name for name in names if name not in _ROCM_LIBRARIES]
+    own = [_ROCM_LIBRARIES.get(name, name) if backend == "rocm" else name for name in names]
+    return list(filter(None, own))
 
 
 def _absolute(paths: Iterable[StrPath]) -> list[Path]:
     return [Path(os.path.abspath(path)) for path in paths]
-
-
-def _headers_under(folder: Path) -> Iterable[Path]:
-    for parent, folders, names in os.walk(folder):
-        folders[:] = [
-            each
-            for each in folders
-            if not each.startswith(".")
-            and each not in ("build", "dist")
-            and not os.path.exists(os.path.join(parent, each, "pyvenv.cfg"))
-        ]
-        yield from (Path(parent, name) for name in names if name.endswith(_HEADER_SUFFIXES))

@@ -10,16 +10,16 @@ import setuptools
 from packaging.version import Version
 from setuptools.command.egg_info import egg_info
 
-from kernelwright.compile.installed import installed_compilers
 from kernelwright.compile.library import OLDEST_PYTHON
 from kernelwright.compile.settings import CELL_VARIABLE
 from kernelwright.config import Config, load_config
+from kernelwright.config.switches import OUR_PREFIX, Switches
 from kernelwright.environment import Environment
-from kernelwright.errors import reported
+from kernelwright.errors import InputError, reported
+from kernelwright.extension.backends import compilers_for
+from kernelwright.extension.building import say
 from kernelwright.extension.command import BuildExtension
-from kernelwright.extension.declare import CppExtension
-
-NATIVE_VARIABLE = "KERNELWRIGHT_BUILD_NATIVE"
+from kernelwright.extension.declare import Declared
 
 
 def setup(**attributes: Any) -> Any:
@@ -28,16 +28,30 @@ def setup(**attributes: Any) -> Any:
     with reported():
         config = load_config(Path.cwd())
         native = builds_native(config, env)
+        if config.kernels:
+            from kernelwright.extension.kernels import with_kernels
+
+            attributes = with_kernels(attributes, config, env, native=native)
     extensions = list(attributes.pop("ext_modules", None) or ())
-    ours = [each for each in extensions if isinstance(each, CppExtension)]
     commands = {"build_ext": BuildExtension, **attributes.pop("cmdclass", {})}
     options = dict(attributes.pop("options", {}))
-    if not native:
-        extensions = [each for each in extensions if each not in ours]
-        commands["egg_info"] = _listing_sources(commands.get("egg_info", egg_info), ours)
-    elif config.native == "opt-in" and not env.get(CELL_VARIABLE) and "sdist" not in sys.argv:
-        commands["egg_info"] = _labelling(commands.get("egg_info", egg_info), ours, env)
-    if extensions and all(each.py_limited_api for each in extensions):
+    ours = [each for each in extensions if isinstance(each, Declared)]
+    switches = Switches(env, config.env_prefix)
+    if ours and not native:
+        say(f"No native code is compiled. {switches.variable('BUILD_NATIVE')}=1 would do that.")
+    left_out = [each for each in ours if not (native and _is_for_this_platform(each))]
+    extensions = [each for each in extensions if each not in left_out]
+    ours = [each for each in ours if each not in left_out]
+    if left_out:
+        commands["egg_info"] = _listing_sources(commands.get("egg_info", egg_info), left_out)
+    if ours and config.native == "opt-in" and not (env.get(CELL_VARIABLE) or "sdist" in sys.argv):
+        commands["egg_info"] = _labelling(
+            commands.get("egg_info", egg_info), ours, config, switches
+        )
+    modules = [each for each in extensions if getattr(each, "kind", None) != "plain"]
+    if extensions and not modules:
+        commands["bdist_wheel"] = _for_every_python(commands.get("bdist_wheel"))
+    elif modules and all(each.py_limited_api for each in modules):
         tag = "cp{}{}".format(*OLDEST_PYTHON)
         options["bdist_wheel"] = {"py_limited_api": tag, **options.get("bdist_wheel", {})}
     return setuptools.setup(
@@ -46,12 +60,40 @@ def setup(**attributes: Any) -> Any:
 
 
 def builds_native(config: Config, env: Environment) -> bool:
-    if config.native == "always" or env.get(CELL_VARIABLE):
+    if env.get(CELL_VARIABLE):
         return True
-    return bool(env.switch(NATIVE_VARIABLE))
+    switches = Switches(env, config.env_prefix)
+    asked, variable = switches.switch("BUILD_NATIVE"), switches.variable("BUILD_NATIVE")
+    if config.native != "always":
+        return config.native == "opt-out" if asked is None else asked
+    # Our own variable may be meant for another project.
+    if asked is False and not variable.startswith(f"{OUR_PREFIX}_"):
+        raise InputError(
+            f"{variable} is off, but this project can't do without its native code.",
+            f'Unset it. A project that can sets {config.origin}native = "opt-out".',
+        )
+    return True
 
 
-def _listing_sources(base: Any, extensions: list[CppExtension]) -> Any:
+def _is_for_this_platform(extension: Declared) -> bool:
+    if reason := extension.where.wrong_platform():
+        say(f"Left out {extension.name}: {reason}.")
+    return not reason
+
+
+def _for_every_python(base: Any) -> Any:
+    """Libraries for ctypes tie a wheel to the platform alone."""
+    from setuptools.command.bdist_wheel import bdist_wheel
+
+    base = base or bdist_wheel
+
+    def get_tag(self: Any) -> tuple[str, str, str]:
+        return "py3", "none", base.get_tag(self)[2]
+
+    return type("bdist_wheel", (base,), {"get_tag": get_tag})
+
+
+def _listing_sources(base: Any, extensions: list[Declared]) -> Any:
     """An sdist holds the sources of extensions that this build leaves out."""
 
     def find_sources(self: Any) -> None:
@@ -61,16 +103,16 @@ def _listing_sources(base: Any, extensions: list[CppExtension]) -> Any:
     return type("egg_info", (base,), {"find_sources": find_sources})
 
 
-def _labelling(base: Any, extensions: list[CppExtension], env: Environment) -> Any:
+def _labelling(base: Any, extensions: list[Declared], config: Config, switches: Switches) -> Any:
     """The compiled distribution gets a local version, which tells it from the plain one."""
 
     def tagged_version(self: Any) -> str:
         from kernelwright.wheel.stamp import labelled
 
         with reported():
-            with_cuda = any(each.library().cuda for each in extensions)
-            toolkit = installed_compilers(with_cuda, env, lambda line: None).toolkit
-        label = "cu{}{}".format(*toolkit.release) if toolkit else "cpu"
+            compilers = compilers_for(extensions, config, switches, lambda line: None)
+        label = "cu{}{}".format(*compilers.toolkit.release) if compilers.toolkit else "cpu"
+        label = f"rocm{compilers.rocm.release}" if compilers.rocm else label
         return str(labelled(Version(base.tagged_version(self)), label))
 
     return type("egg_info", (base,), {"tagged_version": tagged_version})

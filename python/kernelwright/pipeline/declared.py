@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.cell import TorchAbi
 from kernelwright.compile.journal import Journal
 from kernelwright.config import Config, read_toml, values
 from kernelwright.matrix import Binding
@@ -14,23 +15,46 @@ from kernelwright.record import SourceArchs
 from kernelwright.versions import Release
 
 _OURSELVES = re.compile(r"\s*kernelwright(?![\w.-])", re.IGNORECASE)
+_PLAIN = ("SharedLibrary", "MakeLibrary")
+_TORCH_FREE = (*_PLAIN, "Pybind11Extension")
+
+
+class _Call(NamedTuple):
+    """One extension in a setup.py."""
+
+    #: The name of our class, or nothing for another's.
+    kind: str
+    keywords: dict[str, object]
+
+    @property
+    def stable_abi(self) -> Release | None:
+        floor = self.keywords.get("stable_abi")
+        return Release.of(floor) if isinstance(floor, str) and floor[:1].isdigit() else None
+
+    @property
+    def any_python(self) -> bool:
+        is_limited = self.keywords.get("py_limited_api", self.stable_abi is not None) is True
+        return is_limited or self.kind in _PLAIN
 
 
 def binding_of(project: Path, config: Config) -> Binding:
     """When in doubt, it depends on everything. Each wheel is checked against this later."""
     calls = _extension_calls(project / "setup.py")
-    floors = [call.get("stable_abi") for call in calls]
-    stable = [Release.of(each) for each in floors if isinstance(each, str) and each[:1].isdigit()]
-    is_stable = bool(calls) and len(stable) == len(calls)
-    is_limited = bool(calls) and all(
-        call.get("py_limited_api", isinstance(call.get("stable_abi"), str)) is True
-        for call in calls
-    )
+    floors = [call.stable_abi for call in calls if call.kind not in _TORCH_FREE]
+    found: TorchAbi = "tied" if not calls or None in floors else "stable" if floors else "none"
+    any_python = bool(calls) and all(call.any_python for call in calls)
     return Binding(
-        config.torch_abi or ("stable" if is_stable else "tied"),
-        config.python_abi == "abi3" if config.python_abi else is_limited,
-        max(stable, default=None),
+        config.torch_abi or found,
+        config.python_abi == "abi3" if config.python_abi else any_python,
+        max(filter(None, floors), default=None),
     )
+
+
+def packages_to_compile_with(project: Path, config: Config) -> list[str]:
+    if binding_of(project, config).torch_abi != "none":
+        return ["torch"]
+    kinds = {call.kind for call in _extension_calls(project / "setup.py")}
+    return ["pybind11"] if "Pybind11Extension" in kinds else []
 
 
 class Declared(NamedTuple):
@@ -67,18 +91,25 @@ def build_requirements(project: Path, config: Config) -> list[str]:
     return [each for each in (*required, *config.build_requires) if not _OURSELVES.match(each)]
 
 
-def _extension_calls(script: Path) -> list[dict[str, object]]:
-    """The constant keyword arguments of each extension, if the script uses our API."""
+def _extension_calls(script: Path) -> list[_Call]:
+    """Each extension with its constant keyword arguments, if the script uses our API."""
     try:
         nodes = list(ast.walk(ast.parse(script.read_bytes())))
     except (OSError, SyntaxError, ValueError):
         return []
-    imported = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-    imported += [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
-    if "kernelwright" not in imported:
-        return []
-    return [
-        {word.arg or "": getattr(word.value, "value", word.value) for word in node.keywords}
+    ours = {
+        name.asname or name.name: name.name
         for node in nodes
-        if isinstance(node, ast.Call) and re.search(r"(?<!Build)Extension$", ast.unparse(node.func))
-    ]
+        if isinstance(node, ast.ImportFrom) and node.module == "kernelwright"
+        for name in node.names
+    }
+    modules = [name.name for node in nodes if isinstance(node, ast.Import) for name in node.names]
+    calls = []
+    for node in nodes if ours or "kernelwright" in modules else ():
+        if isinstance(node, ast.Call):
+            called = ast.unparse(node.func)
+            kind = ours.get(called) or called.partition("kernelwright.")[2]
+            if kind in _PLAIN or re.search(r"(?<!Build)Extension$", kind or called):
+                keywords = {w.arg or "": getattr(w.value, "value", w.value) for w in node.keywords}
+                calls.append(_Call(kind, keywords))
+    return calls

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kernelwright.arch import Capability
 from kernelwright.arch_list import ArchReader
+from kernelwright.cell import Backend
 from kernelwright.config import Config, Target, load_config
 from kernelwright.devices import visible_devices
 from kernelwright.environment import Environment
@@ -33,6 +34,7 @@ class Choices(NamedTuple):
     system: bool = False
     #: Ids of the cells to keep.
     cells: Sequence[str] = ()
+    backends: Sequence[Backend] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class Project:
             problem = "has no setup.py or pyproject.toml" if root.is_dir() else "is not a folder"
             raise InputError(f"{folder} {problem}.", "Name the folder that holds the project.")
         config = load_config(root)
+        if config.kernel_cache is not None:
+            from kernelwright.pipeline.companion_settings import inherited
+
+            return cls(root, *inherited(root, config))
         return cls(root, config, binding_of(root, config))
 
 
@@ -65,8 +71,9 @@ def plan_matrix(project: Project, choices: Choices, env: Environment) -> Matrix:
         pythons = choices.pythons or config.python or [running]
         include = () if is_narrowed else config.include
         axes = Axes(_targets(project, choices), pythons, archs, include, config.exclude)
+    axes = dataclasses.replace(axes, backends=_backends(config, choices))
     matrix = expand(axes, config, project.root, project.binding, reader)
-    if not (choices.archs or config.archs) and matrix.cells:
+    if not (choices.archs or config.archs) and matrix.cells and matrix.cells[0].archs:
         matrix.notes.append(
             f"No archs were named, so the default set is built: {matrix.cells[0].archs}."
         )
@@ -85,6 +92,13 @@ def arch_reader(config: Config, env: Environment) -> ArchReader:
         return [device.capability for device in visible_devices(env)]
 
     return ArchReader(named=config.archs, ptx=config.ptx, devices=capabilities)
+
+
+def _backends(config: Config, choices: Choices) -> Sequence[Backend]:
+    if choices.archs and not config.device_code:
+        raise InputError(f"--archs was given, but {config.origin}device-code is false.")
+    names_gpu = choices.cudas or choices.archs
+    return choices.backends or (["cuda"] if names_gpu else config.backends)
 
 
 def _targets(project: Project, choices: Choices) -> Sequence[Target]:

@@ -19,7 +19,7 @@ from kernelwright.toolchain.torch import TorchInstall
 _NEVER_PASSED = re.compile(
     r"CUDA_(HOME|PATH|ROOT)|CUDAToolkit_ROOT|CUDA(CXX|HOSTCXX|ARCHS)|\w+_ARCH_LIST|NVCC_(\w+_FLAGS|CCBIN)"
     r"|PYTORCH_NVCC|CC|CXX|LD(CXX)?SHARED|PYTHON(HOME|STARTUP|SAFEPATH)|GIT_(DIR|WORK_TREE|INDEX_FILE)"
-    r"|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS)"
+    r"|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS|EXACT_ARCHS)"
 )
 #: These belong to the installed toolchain, which only system mode uses.
 _ONLY_FOR_SYSTEM = re.compile(
@@ -42,27 +42,35 @@ def inherited(cell: Cell, env: Environment) -> dict[str, str]:
 def set_by_cell(
     settings: Settings, programs: Sequence[Path], import_path: Sequence[str]
 ) -> dict[str, str]:
-    shims, archs = f"{settings.folder}/bin", ArchSet.from_canonical(settings.archs)
-    for_cmake = [f"{arch.digits}-real" for arch in sorted(archs.sass)]
-    for_cmake += [f"{arch.digits}-virtual" for arch in sorted(archs.ptx)]
-    nvcc = f"{settings.cuda_home}/bin/nvcc"
+    shims = f"{settings.folder}/bin"
+    toolkit_programs = [f"{settings.cuda_home}/bin"] if settings.nvcc else []
     return {
-        **dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT"), settings.cuda_home),
-        **dict.fromkeys(("CXX", "CUDAHOSTCXX"), f"{shims}/g++"),
+        **(_naming_cuda(settings) if settings.nvcc else {"FORCE_CUDA": "0", "USE_CUDA": "0"}),
         "CC": f"{shims}/gcc",
-        "CUDACXX": nvcc,
-        "TORCH_CUDA_ARCH_LIST": settings.stand_in_archs,
-        "TVM_FFI_CUDA_ARCH_LIST": " ".join(map(str, archs.archs)),
-        "CUDAARCHS": ";".join(for_cmake),
+        "CXX": f"{shims}/g++",
         "CUDA_VISIBLE_DEVICES": "",
         "TORCH_NO_COMPILER_WRAPPER": "1",
         "MAX_JOBS": str(jobs_at_once(settings)),
-        "PATH": os.pathsep.join([f"{settings.cuda_home}/bin", shims, *map(str, programs)]),
+        "PATH": os.pathsep.join([*toolkit_programs, shims, *map(str, programs)]),
         "PYTHONPATH": os.pathsep.join(import_path),
         "PYTHONUNBUFFERED": "1",
         "PYTHONUTF8": "1",
         "PYTHONHASHSEED": "0",  # many a setup.py takes its sources from a set
         CELL_VARIABLE: f"{settings.folder}/{SETTINGS_NAME}",
+    }
+
+
+def _naming_cuda(settings: Settings) -> dict[str, str]:
+    archs = ArchSet.from_canonical(settings.archs)
+    for_cmake = [f"{arch.digits}-real" for arch in sorted(archs.sass)]
+    for_cmake += [f"{arch.digits}-virtual" for arch in sorted(archs.ptx)]
+    return {
+        **dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT"), settings.cuda_home),
+        "CUDAHOSTCXX": f"{settings.folder}/bin/g++",
+        "CUDACXX": f"{settings.cuda_home}/bin/nvcc",
+        "TORCH_CUDA_ARCH_LIST": settings.stand_in_archs,
+        "TVM_FFI_CUDA_ARCH_LIST": " ".join(map(str, archs.archs)),
+        "CUDAARCHS": ";".join(for_cmake),
     }
 
 

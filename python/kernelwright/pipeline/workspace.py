@@ -13,10 +13,12 @@ import kernelwright
 from kernelwright import process
 from kernelwright.cell import Cell
 from kernelwright.compile.configure import Compilers, launcher_settings
+from kernelwright.compile.installed import Say
 from kernelwright.compile.journal import Journal
 from kernelwright.compile.settings import Settings
 from kernelwright.compile.shims import write_shims
 from kernelwright.config import Config
+from kernelwright.config.switches import Switches
 from kernelwright.environment import Environment
 from kernelwright.files import digest, is_plain, link, locked, private_temp_folder, write_atomically
 from kernelwright.pipeline import variables
@@ -46,7 +48,7 @@ class Workspace:
 
 @contextlib.contextmanager
 def workspace(
-    cell: Cell, config: Config, sources: Sources, tools: Tools, env: Environment
+    cell: Cell, config: Config, sources: Sources, tools: Tools, env: Environment, say: Say = print
 ) -> Iterator[Workspace]:
     # A build sees its working folder under the real name, so an alias won't do.
     base = env.cache_dir.resolve() if is_plain(env.cache_dir.resolve()) else private_temp_folder()
@@ -54,19 +56,28 @@ def workspace(
     with locked(folder.with_name(f"{folder.name}.lock")):
         _remove(folder)
         try:
-            yield _prepare(folder, cell, config, sources, tools, env)
+            env = Switches(env, config.env_prefix).with_max_jobs()
+            yield _prepare(folder, cell, config, sources, tools, env, say)
         finally:
             _remove(folder)
 
 
 def _prepare(
-    folder: Path, cell: Cell, config: Config, sources: Sources, tools: Tools, env: Environment
+    folder: Path,
+    cell: Cell,
+    config: Config,
+    sources: Sources,
+    tools: Tools,
+    env: Environment,
+    say: Say,
 ) -> Workspace:
     toolkit, host, _ = tools.toolchain
     top, project = sources.copy_into(folder / "source", env)
     view = toolkit_view(toolkit, tools.python.site_dirs, folder / "cuda")
     compilers = Compilers(host, toolkit, view, tools.torch, _python_include(tools, env))
-    settings = launcher_settings(compilers, top, folder / "launcher", env, fast=config.fast)
+    if cell.backend == "cpu":
+        compilers = compilers._replace(toolkit=None, view=None)
+    settings = launcher_settings(compilers, top, folder / "launcher", env, say, fast=config.fast)
     roots = {"parent": str(top.parent), "venv": str(tools.python.prefix), **settings.roots}
     settings = settings._replace(
         roots={name: path for name, path in roots.items() if path != "/usr"},
@@ -77,7 +88,9 @@ def _prepare(
         in_cell=True,
         debug_info=not config.strip,
     )
-    link(view.root / "bin/nvcc", write_shims(settings) / "nvcc")
+    shims = write_shims(settings)
+    if settings.nvcc:
+        link(view.root / "bin/nvcc", shims / "nvcc")
     Journal(settings.folder).start()
 
     hook = folder / "launcher/python"

@@ -1,0 +1,36 @@
+"""The variables that start with a project's own prefix, such as MYPKG_BUILD_NATIVE."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kernelwright.environment import Environment
+from kernelwright.errors import InputError
+
+OUR_PREFIX = "KERNELWRIGHT"
+
+
+class Switches(NamedTuple):
+    env: Environment
+    prefix: str = OUR_PREFIX
+
+    def variable(self, name: str) -> str:
+        """The project's own, unless only ours is set."""
+        own, ours = f"{self.prefix}_{name.upper()}", f"{OUR_PREFIX}_{name.upper()}"
+        return ours if self.env.get(ours) and not self.env.get(own) else own
+
+    def text(self, name: str) -> str | None:
+        return self.env.get(self.variable(name))
+
+    def switch(self, name: str) -> bool | None:
+        return self.env.switch(self.variable(name))
+
+    def with_max_jobs(self) -> Environment:
+        """The environment, with the project's limit as MAX_JOBS unless that is set."""
+        jobs = self.text("MAX_JOBS")
+        if jobs is None or self.env.get("MAX_JOBS"):
+            return self.env
+        if not (jobs.isascii() and jobs.isdigit() and int(jobs) > 0):
+            variable = self.variable("MAX_JOBS")
+            raise InputError(f"{variable}={jobs!r} is not a positive whole number.")
+        return Environment({**self.env.variables, "MAX_JOBS": jobs})

@@ -1,0 +1,172 @@
+"""Build the declared extensions, in a cell or with this machine's compilers."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelwright.arch import ArchSet
+from kernelwright.compile.installed import cell_compilers, requested_archs
+from kernelwright.compile.journal import Journal
+from kernelwright.compile.library import Library
+from kernelwright.compile.local import LocalBuild
+from kernelwright.compile.plan import Plan, object_of
+from kernelwright.compile.selection import Goal, Selector, shown_name
+from kernelwright.compile.settings import CELL_VARIABLE, Settings
+from kernelwright.config import Config, load_config
+from kernelwright.config.model import UNNAMED
+from kernelwright.config.switches import OUR_PREFIX, Switches
+from kernelwright.environment import Environment
+from kernelwright.errors import InputError, did_you_mean
+from kernelwright.extension.backends import compilers_for, requested_gfx
+from kernelwright.extension.declare import Compiled, Declared, MakeLibrary
+from kernelwright.files import replacing, write_if_changed
+
+
+class Destination(NamedTuple):
+    file: Path
+    #: Its path in the wheel.
+    member: str
+
+
+def build_all(
+    extensions: Sequence[Declared],
+    destination: Callable[[str], Destination],
+    env: Environment,
+    *,
+    serial: bool,
+) -> set[str]:
+    """Returns the names of those that were built. The others are not for this backend."""
+    project = Path.cwd()
+    config = load_config(project)
+    switches = Switches(Switches(env, config.env_prefix).with_max_jobs(), config.env_prefix)
+    build = _local_build(extensions, project, config, switches)
+    journal, goal = Journal(build.settings.folder), _goal_of(build)
+    note = journal.note if goal.in_cell else say
+    selector = Selector(goal, switches, project, note)
+    libraries = _libraries(extensions, selector, goal, config)
+    if config.kernels:
+        from kernelwright.extension.kernels import with_stamps
+
+        libraries = with_stamps(libraries, config, build.site)
+    made = [
+        each for each in extensions if isinstance(each, MakeLibrary) and _fits(each, goal, note)
+    ]
+    _check_feature_switches(selector, switches)
+    for name, found in selector.dependencies.items():
+        say(f"{name} is at {found.root}.")
+
+    def collect(plan: Plan) -> None:
+        for name, linked in plan.outputs.items():
+            # A new file, as a running process may have the old one mapped.
+            with replacing(destination(name).file) as scratch:
+                shutil.copy(linked, scratch)
+
+    if libraries:
+        write_if_changed(project / "build/compile_commands.json", build.compile_commands(libraries))
+        build.build(libraries, collect, serial=serial)
+    for each in made:
+        build.make(each.job, collect, serial=serial)
+    if goal.in_cell:
+        _record(journal, selector, libraries, build, destination)
+    return {*(each.name for each in libraries), *(each.name for each in made)}
+
+
+def say(line: str) -> None:
+    print(line.encode(errors="replace").decode(), flush=True)
+
+
+def _local_build(
+    extensions: Sequence[Declared], project: Path, config: Config, switches: Switches
+) -> LocalBuild:
+    env = switches.env
+    if file := env.get(CELL_VARIABLE):
+        cell = Settings.read(file)
+        return LocalBuild(project, cell_compilers(cell), env, say, cell=cell)
+    compilers, archs = compilers_for(extensions, config, switches, say), ArchSet()
+    if compilers.toolkit and config.device_code:
+        variables = ("TORCH_CUDA_ARCH_LIST", switches.variable("CUDA_ARCH_LIST"))
+        named = {
+            "default" if name == UNNAMED else name: text for name, text in config.archs.items()
+        }
+        archs = requested_archs(compilers.toolkit, env, say, variables=variables, named=named)
+    gfx = requested_gfx(switches, say) if compilers.rocm else ()
+    return LocalBuild(
+        project,
+        compilers,
+        env,
+        say,
+        archs=archs,
+        gfx=gfx,
+        fast=config.fast,
+        arch_flags=config.arch_flags,
+    )
+
+
+def _goal_of(build: LocalBuild) -> Goal:
+    compilers = build.site.compilers
+    kit = compilers.toolkit or compilers.rocm
+    release = kit.release if kit else None
+    return Goal(
+        compilers.backend, build.site.archs, build.site.gfx, release, build.settings.in_cell
+    )
+
+
+def _libraries(
+    extensions: Sequence[Declared], selector: Selector, goal: Goal, config: Config
+) -> list[Library]:
+    libraries = []
+    for extension in (each for each in extensions if isinstance(each, Compiled)):
+        base = extension.library(goal.backend, config.env_prefix)
+        base = dataclasses.replace(base, cxx_std=base.cxx_std or config.cxx_std)
+        libraries.append(selector.library(extension.group(), base))
+    return list(filter(None, libraries))
+
+
+def _fits(library: MakeLibrary, goal: Goal, note: Callable[[str], None]) -> bool:
+    reason = library.where.wrong_backend(goal.backend)
+    if not library.where.backends and library.uses_cuda and goal.backend == "cpu":
+        reason = "it uses the GPU, and this is a cpu build"
+    if reason:
+        note(f"Left out {library.name}: {reason}.")
+    return not reason
+
+
+def _check_feature_switches(selector: Selector, switches: Switches) -> None:
+    """One that starts with our own prefix may be meant for another project."""
+    start, known = f"{switches.prefix}_ENABLE_", [name.lower() for name in selector.features]
+    for variable in sorted(switches.env.variables):
+        name = variable.removeprefix(start).lower()
+        if variable.startswith(start) and name not in known and switches.env.get(variable):
+            advice = did_you_mean(name, known) if known else "The project has none."
+            if switches.prefix != OUR_PREFIX:
+                raise InputError(f"{variable} names no feature of this project.", advice)
+            say(f"Warning: {variable} names no feature of this project. {advice}")
+
+
+def _record(
+    journal: Journal,
+    selector: Selector,
+    libraries: Sequence[Library],
+    build: LocalBuild,
+    destination: Callable[[str], Destination],
+) -> None:
+    journal.add(
+        "declared",
+        features=selector.features,
+        dependencies={name: found.origin for name, found in selector.dependencies.items()},
+        source_archs=[
+            {
+                "member": destination(library.name).member,
+                "source": shown_name(source, build.site.project),
+                "archs": str(options.archs),
+                "object": str(object_of(source, library, build.site)),
+            }
+            for library in libraries
+            for source, options in library.options.items()
+            if options.archs
+        ],
+    )
