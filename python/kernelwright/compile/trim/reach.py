@@ -21,6 +21,8 @@ from kernelwright.compile.trim.usage import Code
 
 #: Called by the language itself, for range loops and structured bindings.
 _IMPLICIT_WORDS = {b"begin", b"end", b"get"}
+#: What the standard library looks for beside its arguments' types.
+_CUSTOMISATION_POINTS = {b"swap", b"iter_swap", b"make_error_code", b"make_error_condition"}
 _PLAIN_METHOD = re.compile(
     rb"^( *(?!return|virtual|throw|else|friend)[\w:<>,]+[ \w:<>,&*]* )\w+(?=\(.*\) const;$)",
     re.MULTILINE,
@@ -49,6 +51,7 @@ class _Search:
         self._live = set(catalogue.redirections)
         self._unvisited: list[int] = []
         self._mentioned: set[bytes] = set()
+        self._called_unqualified = _IMPLICIT_WORDS | _CUSTOMISATION_POINTS
         #: Declarations that may yet become usable, each with the test that would admit it.
         self._waiting: dict[tuple[int, Callable[[int], bool]], None] = {}
         #: The parameter words of the functions that live code declares without defining them.
@@ -106,6 +109,7 @@ class _Search:
         self._mention(used)
         self._callers.append((position, code))
         visible = self._catalogue.scopes.visible(namespace, used)
+        self._note_calls(used, code)
         for word in used:
             functions = []
             for index in self._catalogue.named.get(word, ()):
@@ -122,6 +126,11 @@ class _Search:
                 self._waiting.update(
                     {(index, self._is_usable_overload): None for index in functions}
                 )
+
+    def _note_calls(self, used: set[bytes], code: Sequence[Code]) -> None:
+        for word in (self._catalogue.late.keys() & used) - self._called_unqualified:
+            if any(each.calls_unqualified(word) for each in code):
+                self._called_unqualified.add(word)
 
     def _note_incomplete(self, definition: int, user: int) -> None:
         """Live code names a class before its definition, which later code may then rely on."""
@@ -168,6 +177,9 @@ class _Search:
         piece = self._pieces[index]
         if self._loose or len(self._catalogue.named[piece.shape.names[0]]) == 1:
             return True
+        return self._can_be_given_arguments(index)
+
+    def _can_be_given_arguments(self, index: int) -> bool:
         return all(
             any(self._pieces[each].converts_implicitly for each in definitions)
             for definitions in self._dead_classes(index)
@@ -186,7 +198,11 @@ class _Search:
             return self._is_usable_specialisation(index)
         if self._has_live_prototype(index):
             return True
-        return self._is_found_by_arguments(piece) and not self._dead_classes(index)
+        if not self._is_found_by_arguments(piece):
+            return False
+        if any(each.calls_unqualified(piece.shape.names[0]) for each in self._project):
+            return self._can_be_given_arguments(index)
+        return not self._dead_classes(index)
 
     def _is_usable_specialisation(self, index: int) -> bool:
         piece = self._pieces[index]
@@ -207,8 +223,9 @@ class _Search:
         """Whether a live type of the function's own namespace can be among its arguments."""
         if function.namespace not in self._with_classes:
             return False
-        if b"template" in function.head_words and function.shape.names[0] in self._project_words:
+        if function.shape.names[0] in self._called_unqualified:
             return True
+        # What is left are calls from the system's headers, which are not read that closely.
         return self._names_live_type(function.head_words, function, len(self._pieces))
 
     def _names_live_type(self, used: set[bytes], neighbour: Piece, before: int) -> bool:

@@ -10,6 +10,9 @@ from typing import NamedTuple
 from kernelwright.compile.trim.lexing import code_only, words
 
 _ENDS_WITH_TYPE = re.compile(rb"(?<!return)(?<=[\w>])(?:\s*[&*]+\s+|\s+)$")
+_QUALIFIES_OR_DECLARES = re.compile(
+    rb"(?:\.|->|::|\b(?!(?:return|else|do|throw|case|not|and|or|sizeof|co_\w+)\b)\w+)\s*$"
+)
 
 
 class Code(NamedTuple):
@@ -35,9 +38,13 @@ class Code(NamedTuple):
         return False
 
     def calls_with_arguments(self, word: bytes) -> bool:
+        return any(_opens_arguments(after) for _, after in self._occurrences(word))
+
+    def calls_unqualified(self, word: bytes) -> bool:
+        """Only such a call also looks in the namespaces of its arguments."""
         return any(
-            after[:1] in (b"(", b"<") and not after[1:].lstrip().startswith(b")")
-            for _, after in self._occurrences(word)
+            _opens_arguments(after) and not _QUALIFIES_OR_DECLARES.search(before)
+            for before, after in self._occurrences(word)
         )
 
     def _occurrences(self, word: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -46,6 +53,10 @@ class Code(NamedTuple):
             before = self.code[max(0, found.start() - 40) : found.start()]
             if not (before[-1:].isalnum() or before.endswith(b"_")):
                 yield before, self.code[found.end() : found.end() + 20]
+
+
+def _opens_arguments(after: bytes) -> bool:
+    return after[:1] in (b"(", b"<") and not after[1:].lstrip().startswith(b")")
 
 
 @functools.cache
