@@ -21,6 +21,7 @@ _TARGET = re.compile(r"\b([0-9a-f]+) <.*>$")
 _ALIAS = re.compile(r"([CD]|CI)2(?=[EIB])")
 _UNIT_NAME = re.compile(r"(?<=_GLOBAL__sub_I_)[\w.]+|[ \t]+# .*")
 _CONSTANT = re.compile(r"\s\.rodata([+-]0x\w+)?$")
+_LINKED = re.compile(r"^[0-9a-f]+ (?:g|.{7} \*UND\*).*\s(\S+)$", re.MULTILINE)
 _DUMP_LINE = re.compile(r"^ [0-9a-f]+ ((?:[0-9a-f]{2,8} ){1,4})", re.MULTILINE)
 
 
@@ -42,10 +43,18 @@ def kernels_in(listing: str) -> Functions:
 def functions_in(listing: str, constants_dump: str) -> Functions:
     """From `objdump -dr` and `objdump -s -j .rodata`."""
     constants = bytes.fromhex("".join(_DUMP_LINE.findall(constants_dump)))
-    text = _ALIAS.sub(r"\g<1>1", _UNIT_NAME.sub("", _MODULE_ID.sub("_PRIVATE", listing)))
-    parts = _FUNCTION.split(text)[1:]
+    parts = _FUNCTION.split(_with_fixed_names(listing))[1:]
     bodies = zip(parts[::2], parts[1::2], strict=True)
     return {name: _instructions(body, constants) for name, body in bodies}
+
+
+def linked_names_in(symbol_table: str) -> set[str]:
+    """From `objdump -t`: what an object needs from others, and what it alone defines for them."""
+    return set(_LINKED.findall(_with_fixed_names(symbol_table)))
+
+
+def _with_fixed_names(listing: str) -> str:
+    return _ALIAS.sub(r"\g<1>1", _UNIT_NAME.sub("", _MODULE_ID.sub("_PRIVATE", listing)))
 
 
 def _instructions(body: str, constants: bytes) -> list[str]:

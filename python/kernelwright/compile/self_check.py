@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from kernelwright import process
 from kernelwright.compile.command_line import DEPFILE_OPTIONS, Argument, CommandLine
 from kernelwright.compile.identity import find_program
-from kernelwright.compile.listings import Functions, functions_in, kernels_in
+from kernelwright.compile.listings import Functions, functions_in, kernels_in, linked_names_in
 from kernelwright.compile.steps import Runner, StepFailed
 
 Compile = Callable[[CommandLine], bytes]
@@ -33,8 +33,12 @@ def check(
     kernels = _kernels(shipped, runner)
     if kernels != _kernels(reference, runner):  # a source may test __OPTIMIZE__
         _compare(_kernels(plain(line), runner), kernels, "kernel")
-    functions = _functions(reference, runner)
-    _compare(functions, _functions(fast(bare), runner), "function")
+    trimmed = fast(bare)
+    functions = _functions(trimmed, runner)
+    # GCC also emits the headers' unused static functions, and the inline ones that those call.
+    matters = {*functions, *_linked_names(reference, runner), *_linked_names(trimmed, runner)}
+    used = {name: body for name, body in _functions(reference, runner).items() if name in matters}
+    _compare(used, functions, "function")
     return f"{len(kernels)} kernels and {len(functions)} host functions equal the plain compile's"
 
 
@@ -56,6 +60,10 @@ def _functions(code: bytes, runner: Runner) -> Functions:
     has_constants = b".rodata\0" in code
     constants = _dump("objdump", ["-s", "-j", ".rodata"], code, runner) if has_constants else ""
     return functions_in(listing, constants)
+
+
+def _linked_names(code: bytes, runner: Runner) -> set[str]:
+    return linked_names_in(_dump("objdump", ["-t"], code, runner))
 
 
 def _dump(tool: str, options: list[str], code: bytes, runner: Runner) -> str:
