@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 
 import kernelwright
-from kernelwright.cli import adopt, archs, build, cache, gpu, plan, release, verify
+from kernelwright.cli import adopt, archs, build, cache, gpu, plan, release, verify, warm
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 
-_COMMAND_MODULES = (build, plan, archs, verify, gpu, release, adopt, cache)
+_COMMAND_MODULES = (build, plan, archs, verify, gpu, release, adopt, cache, warm)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

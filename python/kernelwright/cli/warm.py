@@ -1,0 +1,61 @@
+"""`warm`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+from kernelwright.cli.options import Commands, add_command
+from kernelwright.environment import Environment
+from kernelwright.text import table_text
+
+
+def add_commands(commands: Commands) -> None:
+    parser = add_command(commands, "warm", warm, "Compile a package's kernels into the cache.")
+    parser.add_argument(
+        "targets",
+        nargs="*",
+        default=["."],
+        metavar="PACKAGE",
+        help="an installed package, a project's folder (default: this one), or a declaration file",
+    )
+    parser.add_argument("--archs", metavar="LIST", help="for these, and not for the GPU in use")
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a kernel or family; takes wildcards, and can be repeated",
+    )
+    parser.add_argument(
+        "--explain", action="store_true", help="say what would serve each, and compile nothing"
+    )
+    parser.add_argument("--verbose", action="store_true", help="show the compilers' progress")
+
+
+def warm(options: argparse.Namespace, env: Environment) -> int:
+    from kernelwright.jit import declarations, warming
+    from kernelwright.jit.archs import Request
+    from kernelwright.jit.machine import Machine
+    from kernelwright.jit.routes import Search
+
+    packages = [declarations.find_kernels(target) for target in options.targets]
+    specs = declarations.select(
+        [spec for each in packages for spec in each], options.only, "--only"
+    )
+    request = None if options.archs is None else Request(options.archs, "--archs")
+    if options.explain:
+        machine = Machine(env.variables)
+        print(*(Search(spec, machine, request).first() for spec in specs), sep="\n")
+        return 0
+    verbose = options.verbose or bool(env.switch("KERNELWRIGHT_VERBOSE"))
+    results = warming.warm(specs, request, env, verbose=verbose)
+    failures: dict[str, list[str]] = {}
+    for each in results:
+        if each.error:
+            failures.setdefault(str(each.error), []).append(each.spec.full_name)
+    for message, names in failures.items():
+        print(f"\nerror: {', '.join(names)}: {message}", file=sys.stderr)
+    rows = [[e.spec.full_name, e.result, f"{e.seconds:.1f} s", e.detail] for e in results]
+    print(table_text(["kernel", "result", "time", "library"], rows))
+    return max((each.error.exit_status for each in results if each.error), default=0)

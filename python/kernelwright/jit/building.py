@@ -1,0 +1,142 @@
+"""Compile one kernel into the user's cache.
+
+Each build has a folder of its own, and its result appears in one step. So the lock only saves
+work: where locks do nothing, or a build is killed, nothing goes wrong.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from kernelwright.arch import ArchSet
+from kernelwright.arch_list import ArchReader
+from kernelwright.compile.configure import Compilers
+from kernelwright.compile.journal import Journal
+from kernelwright.compile.library import Library
+from kernelwright.compile.local import LocalBuild
+from kernelwright.compile.plan import Plan
+from kernelwright.compile.store import Store
+from kernelwright.environment import Environment
+from kernelwright.errors import ArchError, BuildError, InputError
+from kernelwright.files import replacing
+from kernelwright.jit import cache, sources
+from kernelwright.jit.archs import Request, archs_for
+from kernelwright.jit.compilers import compilers_for
+from kernelwright.jit.libraries import library_of
+from kernelwright.jit.routes import COMPILE, Search
+from kernelwright.jit.spec import Spec
+from kernelwright.toolchain.cuda import nvcc_archs
+
+FORBID_VARIABLE = "KERNELWRIGHT_NO_COMPILE"
+
+_OUTPUT_LINES = 200
+
+
+class CompileError(BuildError, RuntimeError):
+    """A RuntimeError as well, which is what callers of torch's `load` catch."""
+
+
+class NotForTheseGpusError(ArchError):
+    """A kernel's own limit leaves none of the requested archs."""
+
+
+def notify(line: str) -> None:
+    sys.stderr.write(f"kernelwright: {line}\n")
+    sys.stderr.flush()
+
+
+def require_permission(search: Search, env: Environment) -> None:
+    if env.switch(FORBID_VARIABLE):
+        reasons = str(search.found(COMPILE, None)).partition("\n")[2]
+        raise CompileError(
+            f"{search.spec.full_name} is not built, and {FORBID_VARIABLE} forbids compiling:\n"
+            f"{reasons}",
+            "Install a kernel-cache wheel that fits, or run `kernelwright warm` without it set.",
+        )
+
+
+def turn_to_build(search: Search, env: Environment) -> contextlib.AbstractContextManager[None]:
+    """Whoever waited should look in the cache again."""
+    return Store(env.cache_dir).making(cache.key_of(search.spec, search.sources, search.machine))
+
+
+def build_into_cache(search: Search, request: Request, env: Environment, verbose: bool) -> str:
+    spec, say = search.spec, notify if verbose else lambda line: None
+    with _private_folder(env) as folder:
+        compilers = compilers_for([spec], env, say, notify)
+        archs = _archs(search, request, compilers, env)
+        notify(
+            f"compiling {spec.full_name}" + (f" for {archs} ({request.origin})" if archs else "")
+        )
+        project = Path(spec.root) if spec.root else folder
+        build = LocalBuild(project, compilers, env, say, archs=archs, folder=folder)
+        fingerprint, outputs = search.sources, dict[str, Path]()
+        while True:
+            library = library_of(spec, fingerprint, build.site)
+            link_all(build, [library], lambda plan: outputs.update(plan.outputs))
+            # A source that was edited meanwhile must not be kept under its old name.
+            if fingerprint == (fingerprint := sources.fingerprint(spec)):
+                break
+            shutil.rmtree(folder / spec.name)
+        built = outputs[spec.name]
+        place = cache.place_of(str(built), spec, fingerprint, search.machine)
+        with _writable(env), replacing(Path(place)) as scratch:
+            shutil.copy(built, scratch)
+        return place
+
+
+def link_all(
+    build: LocalBuild, libraries: Sequence[Library], collect: Callable[[Plan], None]
+) -> None:
+    """A failure brings the compiler's own words."""
+    try:
+        build.build(libraries, collect)
+    except BuildError as error:
+        events = Journal(build.settings.folder).events("compile")
+        lines = next((each["messages"] for each in events if each["status"]), "").splitlines()
+        output = ["The compiler's output:", *lines[:_OUTPUT_LINES]] if len(lines) > 1 else []
+        raise CompileError("\n".join([error.message, *output]), error.advice) from None
+
+
+def _archs(search: Search, request: Request, compilers: Compilers, env: Environment) -> ArchSet:
+    spec, machine, toolkit = search.spec, search.machine, compilers.toolkit
+    if toolkit is None:
+        return ArchSet()
+    reader = ArchReader(toolkit.release, nvcc_archs(toolkit, env), devices=lambda: machine.devices)
+    return require_archs(spec, archs_for(spec, request, reader, machine), request)
+
+
+def require_archs(spec: Spec, archs: ArchSet, request: Request) -> ArchSet:
+    if not archs:
+        raise NotForTheseGpusError(
+            f"{spec.full_name} is only for {spec.archs}, "
+            f"and not for {request.text} ({request.origin})."
+        )
+    return archs
+
+
+@contextlib.contextmanager
+def _private_folder(env: Environment) -> Iterator[Path]:
+    with _writable(env):
+        (env.cache_dir / "builds").mkdir(parents=True, exist_ok=True)
+        folder = tempfile.mkdtemp(prefix="jit-", dir=env.cache_dir / "builds")
+    try:
+        yield Path(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _writable(env: Environment) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"A kernel has to be compiled, but {env.cache_dir} can't be written: {error.strerror}.",
+            "Set KERNELWRIGHT_CACHE_DIR to a folder that can.",
+        ) from None

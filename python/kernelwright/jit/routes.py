@@ -1,0 +1,162 @@
+"""The four ways to a loaded kernel, in order, and why each was passed over."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from kernelwright.jit import cache, fit, opening, sources
+from kernelwright.jit.machine import Machine, package_folder
+from kernelwright.jit.stamp import read_stamp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+    from kernelwright.jit.archs import Request
+    from kernelwright.jit.spec import Spec
+    from kernelwright.jit.stamp import Stamp
+
+EXTENSION, CACHE_WHEEL, CACHE, COMPILE = "extension", "kernel-cache wheel", "cache", "compile"
+
+#: By fingerprint. Registering torch ops twice, from two files, would abort the process.
+_REGISTERED: dict[str, tuple[Any, Found]] = {}
+
+
+class Found:
+    """`route` serves the kernel from `path`. `passed_over` has each earlier route's reason."""
+
+    def __init__(
+        self, name: str, route: str, path: str | None, passed_over: dict[str, str]
+    ) -> None:
+        self.name, self.route, self.path, self.passed_over = name, route, path, dict(passed_over)
+
+    def __str__(self) -> str:
+        head = f"{self.name}: {self.route}" + (f" ({self.path})" if self.path else "")
+        return "".join(
+            [head, *(f"\n  no {route}: {why}" for route, why in self.passed_over.items())]
+        )
+
+    __repr__ = __str__
+
+
+def companion_package(package: str) -> str:
+    return f"{package.replace('.', '_')}_kernel_cache"
+
+
+def find(spec: Spec) -> Found:
+    return Search(spec, Machine(os.environ)).first()
+
+
+def load(spec: Spec, verbose: bool | None) -> tuple[Any, Found]:
+    search = Search(spec, Machine(os.environ))
+    if verbose is None and search.machine.get("KERNELWRIGHT_VERBOSE"):
+        from kernelwright.environment import Environment
+
+        verbose = Environment.current().switch("KERNELWRIGHT_VERBOSE")
+    result = _REGISTERED.get(search.sources) or search.open_first()
+    if result is None:
+        from kernelwright.jit.first_use import compile_and_open
+
+        result = compile_and_open(search, bool(verbose))
+    if spec.binding == "torch" and search.sources:
+        _REGISTERED[search.sources] = result
+    if verbose:
+        print(f"kernelwright: {result[1]}", file=sys.stderr)
+    return result
+
+
+class Search:
+    def __init__(self, spec: Spec, machine: Machine, request: Request | None = None) -> None:
+        """With a `request`, a library has to hold those archs, whatever GPU is here."""
+        self.spec, self.machine, self._request = spec, machine, request
+        self._refused: dict[str, str] = {}
+        self.passed_over: dict[str, str] = {}
+        self.missing: sources.MissingSourceError | None = None
+        self.sources = ""
+        try:
+            self.sources = sources.fingerprint(spec)
+        except sources.MissingSourceError as error:
+            self.missing = error  # a wheel that has the extension may leave its sources out
+
+    def found(self, route: str, path: str | None) -> Found:
+        earlier = {each: why for each, why in self.passed_over.items() if each != route}
+        return Found(self.spec.full_name, route, path, earlier)
+
+    def first(self) -> Found:
+        return next(self.fitting(), None) or self.found(COMPILE, None)
+
+    def open_first(self) -> tuple[Any, Found] | None:
+        for found in self.fitting():
+            try:
+                return opening.open_library(self.spec, found), found
+            except (OSError, ImportError) as error:
+                why = f"{found.path} does not load: {error}"
+                self.passed_over[found.route] = self._refused[str(found.path)] = why
+        return None
+
+    def fitting(self) -> Iterator[Found]:
+        if self.spec.package:
+            yield from self._among(EXTENSION, *self._extension())
+        if self.missing:
+            why = self.passed_over.get(EXTENSION) if self.spec.extension else None
+            raise type(self.missing)(self.missing.message, f"No extension: {why}." if why else "")
+        if self.spec.package:
+            yield from self._among(CACHE_WHEEL, *self._companion())
+        paths = cache.entries(self.spec, self.sources, self.machine)
+        yield from self._among(CACHE, paths, "it has nothing for these sources, torch and CUDA")
+
+    def misfit(self, route: str, stamp: Stamp | None) -> str | None:
+        if stamp is None:
+            return "it is damaged, or has no stamp that says what it was built from"
+        # A wheel promises each torch that its metadata admits, and the cache is keyed by major.
+        reason = fit.misfit(stamp, self.sources, self.machine, any_major=route != CACHE_WHEEL)
+        if reason or not (self.spec.cuda and stamp["cuda"]):
+            return reason
+        if self._request is None:
+            return fit.device_misfit(stamp, self.machine)
+        from kernelwright.jit.archs import lacking
+
+        absent = lacking(stamp, self.spec, self._request, self.machine)
+        return f"it lacks {absent}" if absent else None
+
+    def _among(self, route: str, paths: list[str], why_none: str) -> Iterator[Found]:
+        self.passed_over[route] = why_none
+        stamps = {path: read_stamp(path) for path in paths}
+        device = self.machine.device if len(paths) > 1 and self.spec.cuda else None
+
+        def rank(path: str) -> tuple[bool, int]:
+            """Machine code for this GPU first, and then for the most others."""
+            stamp = stamps[path]
+            is_native = bool(stamp and device and fit.runs_natively(stamp, device))
+            return not is_native, -len(stamp["sass"].split()) if stamp else 0
+
+        for path in sorted(paths, key=rank):
+            stamp, is_usual = stamps[path], self._request is None
+            reason = self._refused.get(path) or self.misfit(route, stamp)
+            if route == CACHE and stamp and not reason:
+                reason = cache.unusable(path, stamp, self.spec, self.machine, by_variable=is_usual)
+            if reason:
+                self.passed_over[route] = reason
+            else:
+                yield self.found(route, path)
+
+    def _extension(self) -> tuple[list[str], str]:
+        if not self.spec.extension:
+            return [], "none is declared"
+        from importlib.machinery import EXTENSION_SUFFIXES
+
+        top, *inner = self.spec.extension.split(".")
+        folders = [package_folder(top)] if inner else sys.path
+        stems = [os.path.join(each, *(inner or [top])) for each in folders if each is not None]
+        paths = [stem + suffix for stem in stems for suffix in EXTENSION_SUFFIXES]
+        return list(filter(os.path.isfile, paths))[:1], f"{self.spec.extension} is not installed"
+
+    def _companion(self) -> tuple[list[str], str]:
+        name = companion_package(self.spec.package)
+        folder = package_folder(name)
+        if folder is None:
+            return [], f"{name} is not installed"
+        path = os.path.join(folder, f"{self.spec.name}.so")
+        return [path] if os.path.isfile(path) else [], f"{name} does not hold {self.spec.name}"
