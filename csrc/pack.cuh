@@ -7,7 +7,8 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "kernels.h"
+#include "dtype.h"
+#include "grid.cuh"
 
 namespace kernelwright {
 
@@ -15,16 +16,25 @@ namespace kernelwright {
 __device__ inline float widen(float value) { return value; }
 __device__ inline float widen(__half value) { return __half2float(value); }
 __device__ inline float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+__device__ inline float widen(int8_t value) { return value; }
 __device__ inline void narrow(float value, float& to) { to = value; }
 __device__ inline void narrow(float value, __half& to) { to = __float2half_rn(value); }
 __device__ inline void narrow(float value, __nv_bfloat16& to) { to = __float2bfloat16_rn(value); }
+__device__ inline void narrow(float value, int8_t& to) { to = __float2int_rn(value); }
 
-constexpr int kWidestAccess = 16;
+// A plain copy of a struct may be split into one access per item; a copy of these never is.
+template <int kBytes> struct Access { using Word = uint4; };
+template <> struct Access<1> { using Word = uint8_t; };
+template <> struct Access<2> { using Word = uint16_t; };
+template <> struct Access<4> { using Word = uint32_t; };
+template <> struct Access<8> { using Word = uint2; };
 
 template <typename T, int N>
-struct alignas(sizeof(T) * N) Pack {
+struct Pack {
+  using Word = typename Access<sizeof(T) * N>::Word;
   static constexpr int size = N;
-  T items[N];
+  static constexpr int words = sizeof(T) * N / sizeof(Word);
+  alignas(Word) T items[N];
 
   __device__ float operator[](int i) const { return widen(items[i]); }
 
@@ -37,53 +47,52 @@ struct alignas(sizeof(T) * N) Pack {
     return pack;
   }
 
-  // A plain copy of the struct may be split into one access per item; these never are.
   __device__ static Pack load(const void* array, int64_t index) {
     Pack pack;
-    if constexpr (sizeof(Pack) == kWidestAccess) {
-      *reinterpret_cast<uint4*>(&pack) = static_cast<const uint4*>(array)[index];
-    } else {
-      pack = static_cast<const Pack*>(array)[index];
-    }
+    copy(&pack, static_cast<const Pack*>(array) + index);
     return pack;
   }
 
   __device__ void store(void* array, int64_t index) const {
-    if constexpr (sizeof(Pack) == kWidestAccess) {
-      static_cast<uint4*>(array)[index] = *reinterpret_cast<const uint4*>(this);
-    } else {
-      static_cast<Pack*>(array)[index] = *this;
+    copy(static_cast<Pack*>(array) + index, this);
+  }
+
+ private:
+  __device__ static void copy(Pack* to, const Pack* from) {
+#pragma unroll
+    for (int i = 0; i < words; ++i) {
+      reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
     }
   }
 };
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-using Arrays = std::initializer_list<const void*>;
-
-template <typename T, typename F>
-void with_pack_of(int64_t width, Arrays arrays, F body) {
-  uintptr_t offsets = width * sizeof(T);
-  for (const void* array : arrays) offsets |= reinterpret_cast<uintptr_t>(array);
-  if (offsets % kWidestAccess == 0) {
-    body(Pack<T, kWidestAccess / sizeof(T)>{});
-  } else {
-    body(Pack<T, 1>{});
+// Calls `body` with a value of the dtype's C++ type.
+template <typename F>
+void with_type(Dtype dtype, F body) {
+  switch (dtype) {
+    case Dtype::Float32:
+      return body(float{});
+    case Dtype::Float16:
+      return body(__half{});
+    case Dtype::BFloat16:
+      return body(__nv_bfloat16{});
   }
 }
 
-// Calls `body` with a 16-byte pack if every row of every array is aligned for one, and with a
-// pack of a single item if not.
+// Calls `body` with a 16-byte pack if the arrays are aligned for one and `width` is whole packs,
+// and with a pack of a single item if not.
 template <typename F>
-void with_pack(Dtype dtype, int64_t width, Arrays arrays, F body) {
-  switch (dtype) {
-    case Dtype::Float32:
-      return with_pack_of<float>(width, arrays, body);
-    case Dtype::Float16:
-      return with_pack_of<__half>(width, arrays, body);
-    case Dtype::BFloat16:
-      return with_pack_of<__nv_bfloat16>(width, arrays, body);
-  }
+void with_pack(Dtype dtype, int64_t width, std::initializer_list<const void*> arrays, F body) {
+  with_type(dtype, [&](auto item) {
+    using T = decltype(item);
+    uintptr_t offsets = width * sizeof(T);
+    for (const void* array : arrays) offsets |= reinterpret_cast<uintptr_t>(array);
+    if (offsets % kWidestAccess == 0) {
+      body(Pack<T, kWidestAccess / sizeof(T)>{});
+    } else {
+      body(Pack<T, 1>{});
+    }
+  });
 }
 
 }  // namespace kernelwright

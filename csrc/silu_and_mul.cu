@@ -1,5 +1,5 @@
 #include "kernels.h"
-#include "pack.cuh"
+#include "rows.cuh"
 
 namespace kernelwright {
 
@@ -7,24 +7,28 @@ constexpr int kThreads = 256;
 
 __device__ inline float silu(float x) { return __fdividef(x, 1.0f + expf(-x)); }
 
-// One thread for each pack of the output, so that every shape fills the device alike.
-template <typename P>
+template <typename P, int kCount>
 __global__ void __launch_bounds__(kThreads) silu_and_mul_kernel(const SiluAndMul args) {
-  const int64_t packs = args.width / P::size;
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int64_t row = index / packs;
-  if (row >= args.rows) return;
+  const Spread<kCount> mine(args.width / P::size);
+  if (mine.row >= args.rows) return;
+  const int64_t start = mine.row * mine.packs;
 
-  const P gate = P::load(args.x, index + row * packs);
-  const P up = P::load(args.x, index + (row + 1) * packs);
-  P::of([&](int i) { return silu(gate[i]) * up[i]; }).store(args.y, index);
+  P gate[kCount], up[kCount];
+  mine.for_each([&](int k, int64_t column) {
+    gate[k] = P::load(args.x, 2 * start + column);
+    up[k] = P::load(args.x, 2 * start + mine.packs + column);
+  });
+  mine.for_each([&](int k, int64_t column) {
+    P::of([&](int i) { return silu(gate[k][i]) * up[k][i]; }).store(args.y, start + column);
+  });
 }
 
-void launch(const SiluAndMul& args, Dtype dtype, cudaStream_t stream) {
-  with_pack(dtype, args.width, {args.x, args.y}, [&](auto pack) {
+void launch(const SiluAndMul& args, cudaStream_t stream) {
+  with_pack(args.dtype, args.width, {args.x, args.y}, [&](auto pack) {
     using P = decltype(pack);
-    const int64_t blocks = ceil_div(args.rows * (args.width / P::size), kThreads);
-    silu_and_mul_kernel<P><<<blocks, kThreads, 0, stream>>>(args);
+    constexpr int kCount = P::size == 1 ? 8 : 1;
+    const int64_t threads = args.rows * Spread<kCount>::threads_per_row(args.width / P::size);
+    silu_and_mul_kernel<P, kCount><<<blocks_for(threads, kThreads), kThreads, 0, stream>>>(args);
   });
 }
 

@@ -29,13 +29,44 @@ def dtype(request, torch):
 
 
 @pytest.fixture
-def randn(torch):
-    generator = torch.Generator("cuda").manual_seed(0)
+def device():
+    return "cuda"
 
+
+@pytest.fixture
+def generator(torch, device):
+    return torch.Generator(device).manual_seed(0)
+
+
+@pytest.fixture
+def randn(torch, device, generator):
     def make(*shape, dtype=torch.float32):
-        return torch.randn(shape, dtype=dtype, device="cuda", generator=generator)
+        return torch.randn(shape, dtype=dtype, device=device, generator=generator)
 
     return make
+
+
+@pytest.fixture
+def randint(torch, device, generator):
+    def make(low, high, *shape, dtype=torch.int64):
+        return torch.randint(low, high, shape, dtype=dtype, device=device, generator=generator)
+
+    return make
+
+
+@pytest.fixture
+def exact_codes(torch):
+    """What quantizing must give: each float32 step is done in float64 and rounded."""
+
+    def quantize(x):
+        largest = x.double().abs().amax(-1, keepdim=True)
+        scales = (largest / torch.full_like(largest, 127)).float()
+        scales = scales.clamp(min=torch.finfo(torch.float32).tiny)
+        inverse = scales.double().reciprocal().float()
+        codes = (x.double() * inverse).float().round().nan_to_num(0)
+        return codes.to(torch.int8), scales.squeeze(-1)
+
+    return quantize
 
 
 @pytest.fixture(params=["unaligned", "every-other", "row-slice", "transposed", "broadcast"])
@@ -54,7 +85,7 @@ def awkward(request, randn):
 def assert_rounds_to(torch):
     """Checks a result against float64, allowing one rounding and a little float32 error."""
 
-    def check(actual, exact, dtype):
+    def check(actual, exact, dtype, cancellation=1e-30):
         assert actual.dtype == dtype
         assert actual.is_contiguous()
         limits = torch.finfo(dtype)
@@ -62,7 +93,7 @@ def assert_rounds_to(torch):
             actual.double(),
             exact,
             rtol=limits.eps / 2 + 4e-6,
-            atol=max(limits.tiny * limits.eps, 1e-30),
+            atol=max(limits.tiny * limits.eps, cancellation),
             equal_nan=True,
         )
 

@@ -3,7 +3,7 @@ import pytest
 pytestmark = pytest.mark.gpu
 
 # Either side of a pack, a warp, a block and what a block can hold in registers.
-WIDTHS = [1, 2, 7, 8, 24, 127, 128, 129, 768, 1032, 4096, 4099, 5120, 32768, 32776, 100_003]
+WIDTHS = [1, 2, 7, 8, 24, 127, 128, 129, 768, 1032, 4096, 4099, 5120, 32768, 32776, 100_003, 98_312]
 
 
 def exact(x, weight, eps=1e-6):

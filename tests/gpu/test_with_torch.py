@@ -8,21 +8,44 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def layer(ops):
+def layer(ops, torch, randn):
+    cos_sin, has_matmul = randn(64, 32), "int8_matmul" in ops.built_ops()
+    pairs = torch.tensor([[0, 3], [-1, -1]], device="cuda")
+
     def every_op(x, weight):
         y, total = ops.rms_norm(ops.rms_norm(x, weight), weight, residual=x)
-        return ops.silu_and_mul(y), total
+        positions = torch.arange(x.shape[0], device=x.device)
+        keys = ops.rope(ops.silu_and_mul(y)[:, None], positions, cos_sin.to(x.device))[:, 0]
+        codes, scales = ops.kv_quantize(keys)
+        ops.kv_block_copy(codes, pairs.to(x.device))
+        keys = ops.kv_dequantize(codes, scales, x.dtype)
+        packed = codes[:, : codes.shape[1] // 4].view(torch.uint8) & 0x55
+        results = ops.ternary_linear(keys, packed, scales), total
+        return (*results, ops.int8_matmul(codes, codes[:4])) if has_matmul else results
 
     return every_op
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "add_rms_norm", "silu_and_mul"])
-def test_opcheck(ops, torch, randn, name):
+@pytest.mark.parametrize(
+    "name",
+    "rms_norm add_rms_norm silu_and_mul rope kv_block_copy kv_quantize kv_dequantize "
+    "ternary_linear int8_matmul".split(),
+)
+def test_opcheck(ops, torch, randn, randint, name):
+    if name == "int8_matmul" and name not in ops.built_ops():
+        pytest.skip("built without the int8_matmul feature")
     x, residual, weight = randn(64, 6).T, randn(6, 64), randn(64)
+    codes = randint(-127, 128, 8, 64, dtype=torch.int8)
     arguments = {
         "rms_norm": (x, weight, 1e-6),
         "add_rms_norm": (x, residual, weight, 1e-6),
         "silu_and_mul": (x,),
+        "rope": (x[None], randint(0, 9, 1), randn(9, 64), False),
+        "kv_block_copy": (residual, torch.tensor([[0, 3]], device="cuda"), 0),
+        "kv_quantize": (x,),
+        "kv_dequantize": (codes, randn(8), torch.float16),
+        "ternary_linear": (x, ops.pack_ternary(codes.sign()), randn(8), "auto"),
+        "int8_matmul": (codes[:3], codes, "auto"),
     }
     report = torch.library.opcheck(getattr(torch.ops.kernelwright_ops, name), arguments[name])
     assert set(report.values()) == {"SUCCESS"}
@@ -31,7 +54,7 @@ def test_opcheck(ops, torch, randn, name):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # torch's own
 def test_compiles_to_one_graph_for_any_shape(torch, randn, layer):
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
-    for rows, width in [(5, 64), (33, 130)]:
+    for rows, width in [(5, 128), (33, 384)]:
         x, weight = randn(rows, width), randn(width)
         torch.testing.assert_close(compiled(x, weight), layer(x, weight), rtol=0, atol=0)
 
