@@ -41,6 +41,7 @@ def add_matrix(parser: argparse.ArgumentParser) -> None:
         ("--python", "V", "Python, such as 3.12"),
         ("--archs", "LIST", "one arch set: a name, or a list such as '8.0 9.0+PTX'"),
         ("--backend", "NAME", "cuda or cpu"),
+        ("--companion", "DIR", "also build this kernel-cache project"),
         ("--cell", "ID", "only this cell of the matrix"),
     ):
         axes.add_argument(name, action="append", default=[], metavar=metavar, help=meaning)
@@ -58,6 +59,7 @@ def planned(options: argparse.Namespace, env: Environment) -> tuple[Project, Mat
         options.system,
         options.cell,
         _each(options.backend, values.matrix_backend, "--backend"),
+        options.companion,
     )
     project = Project.at(options.project)
     return project, plan_matrix(project, choices, env)

@@ -26,11 +26,7 @@ _texts = values.list_of(values.text)
 
 
 def read_fields(model: type[T], value: Any, origin: str, separator: str = ".") -> T:
-    fields: dict[str, Any] = {
-        each.name.replace("_", "-"): each
-        for each in dataclasses.fields(model)  # type: ignore[arg-type]
-        if "read" in each.metadata
-    }
+    fields = _keys_of(model)
     given = values.table(value, origin, fields)
     return model(
         **{
@@ -38,6 +34,11 @@ def read_fields(model: type[T], value: Any, origin: str, separator: str = ".") -
             for key, item in given.items()
         }
     )
+
+
+def _keys_of(model: Any) -> dict[str, dataclasses.Field[Any]]:
+    keys = (each for each in dataclasses.fields(model) if "read" in each.metadata)
+    return {each.name.replace("_", "-"): each for each in keys}
 
 
 def _key(read: values.Reader[Any], default: Any = None) -> Any:
@@ -81,11 +82,15 @@ def _arch_sets(value: Any, origin: str) -> dict[str, str]:
     if not value:
         raise ConfigError(f"{origin} is empty.", 'Name a set, such as default = "8.0 9.0".')
     for name in value:
+        if name in _keys_of(Config):
+            raise ConfigError(
+                f"{origin}: {name!r} is a setting, and can't name an arch set.",
+                "It must stand above this table's heading.",
+            )
         if not _SET_NAME.fullmatch(name):
             raise ConfigError(
                 f"{origin}: {name!r} can't name an arch set, as it becomes part of a version.",
-                "Start with a letter, and use lower-case letters, digits and hyphens. "
-                "Other keys must stand above this table's heading.",
+                "Start with a letter, and use lower-case letters, digits and hyphens.",
             )
     return {name: values.arch_text(item, f"{origin}.{name}") for name, item in value.items()}
 

@@ -35,6 +35,7 @@ class Choices(NamedTuple):
     #: Ids of the cells to keep.
     cells: Sequence[str] = ()
     backends: Sequence[Backend] = ()
+    companions: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,10 @@ def plan_matrix(project: Project, choices: Choices, env: Environment) -> Matrix:
         matrix.notes.append(
             f"No archs were named, so the default set is built: {matrix.cells[0].archs}."
         )
+    if config.companions or choices.companions:
+        from kernelwright.pipeline.companions import with_companions
+
+        matrix = with_companions(matrix, project, choices, env)
     return _only(matrix, choices.cells)
 
 
