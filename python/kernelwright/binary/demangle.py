@@ -6,6 +6,9 @@ import ctypes
 import re
 
 _MANGLED = re.compile(r"\b_Z\w{1,1000}\b", re.ASCII)
+# Back references and pack expansions let a short name spell out to any length.
+_BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]{0,2}_")
+_MOST_BACK_REFERENCES, _MOST_EXPANSIONS = 24, 2
 
 
 def demangle(text: str) -> str:
@@ -14,6 +17,9 @@ def demangle(text: str) -> str:
 
 
 def _spell(name: str) -> str:
+    references, expansions = len(_BACK_REFERENCE.findall(name)), len(re.findall("Dp|sp", name))
+    if references + 8 * max(expansions - _MOST_EXPANSIONS, 0) > _MOST_BACK_REFERENCES:
+        return _unqualified(name)
     try:
         library = ctypes.CDLL("libstdc++.so.6")
     except OSError:
@@ -26,3 +32,13 @@ def _spell(name: str) -> str:
     spelled = ctypes.string_at(address).decode(errors="replace")
     ctypes.CDLL(None).free(ctypes.c_void_p(address))
     return spelled
+
+
+def _unqualified(name: str) -> str:
+    """Such as at::native::scale<...>: only the names before any arguments."""
+    parts, rest = [], re.sub(r"^_ZN?[KL]?", "", name)
+    while length := re.match(r"[1-9]\d{0,2}", rest):
+        end = length.end() + int(length[0])
+        parts.append(rest[length.end() : end])
+        rest = rest[end:]
+    return "::".join(parts) + ("<...>" if rest[:1] == "I" else "(...)") if parts else name

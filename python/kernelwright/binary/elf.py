@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import re
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,18 +16,24 @@ from kernelwright.binary.tables import (
     ELF_MAGIC,
     DamagedBinaryError,
     Section,
+    Symbol,
     read_at,
+    read_chunks,
     read_sections,
     read_symbols,
+    section_named,
 )
 
 _MACHINES = {3: "i686", 21: "ppc64le", 22: "s390x", 62: "x86_64", 183: "aarch64", 243: "riscv64"}
 _GPU_MACHINES = {190: "cuda", 224: "amdgpu"}
 _EXECUTABLE, _SHARED = 2, 3
 _LOCAL, _WEAK = 0, 2
+_NO_BITS = 8
 _CODE_SECTIONS = (".text", ".rodata", ".nv_fatbin", "__nv_relfatbin", ".hip_fatbin")
-_CHUNK = 1 << 20
-_MOST_VERSIONS = 1000
+_FUNCTIONS = (2, 10)  # plain, and chosen at load time
+_MOST_VERSIONS = _MOST_TAGS = 1000
+_LONGEST_NAME = 1 << 16
+_MANGLED = re.compile(rb"_Z[\w$.]+")
 
 
 @dataclass(frozen=True)
@@ -44,7 +52,11 @@ class Elf:
     versions: frozenset[tuple[str, str]] = frozenset()
     #: Symbols that must be found for it to load, so not the weak ones.
     undefined: frozenset[str] = frozenset()
+    #: Those of them that are bound to a library by a version, such as memcpy@GLIBC_2.14.
+    versioned: frozenset[str] = frozenset()
     exported: frozenset[str] = frozenset()
+    #: The ELF type of each export that is not a function.
+    data_types: Mapping[str, int] = field(default_factory=dict)
 
 
 def read_elf(path: Path) -> Elf:
@@ -62,8 +74,14 @@ def read_elf(path: Path) -> Elf:
             return Elf(path, machine, linked, sections=tuple(sections))
         if not sections:
             raise DamagedBinaryError("it has no section table")
+        for section in sections:
+            if section.name in _CODE_SECTIONS and section.type != _NO_BITS:
+                read_at(file, section.offset + section.size, 0)  # raises if it is cut short
         tags, versions = _read_linkage(file, sections)
         symbols = list(read_symbols(file, sections, ".dynsym"))
+        undefined = [each for each in symbols if not each.defined and each.binding != _WEAK]
+        versioned = _versioned(file, sections, undefined)
+    exported = [each for each in symbols if each.defined and each.binding != _LOCAL]
     soname = next(iter(tags["soname"]), None)
     has_interpreter = any(section.name == ".interp" for section in sections)
     return Elf(
@@ -78,9 +96,25 @@ def read_elf(path: Path) -> Elf:
             entry for text in tags["rpath"] + tags["runpath"] if text for entry in text.split(":")
         ),
         versions=versions,
-        undefined=frozenset(s.name for s in symbols if not s.defined and s.binding != _WEAK),
-        exported=frozenset(s.name for s in symbols if s.defined and s.binding != _LOCAL),
+        undefined=frozenset(each.name for each in undefined),
+        versioned=versioned,
+        exported=frozenset(each.name for each in exported),
+        data_types={each.name: each.type for each in exported if each.type not in _FUNCTIONS},
     )
+
+
+def texts_among(elf: Elf, texts: Iterable[str]) -> set[str]:
+    """Those of a few `texts` that stand among its constants."""
+    wanted = [text.encode() for text in texts]
+    chunks = _constants(elf, max(map(len, wanted)))
+    return {text.decode() for chunk in chunks for text in wanted if text in chunk}
+
+
+def mangled_among(elf: Elf, names: Iterable[str]) -> set[str]:
+    """Likewise for any number of C++ names."""
+    wanted = {name.encode() for name in names}
+    found = (wanted.intersection(_MANGLED.findall(each)) for each in _constants(elf, _LONGEST_NAME))
+    return {name.decode() for names in found for name in names}
 
 
 def code_fingerprint(path: Path) -> str:
@@ -92,10 +126,24 @@ def code_fingerprint(path: Path) -> str:
         for section in sorted(read_sections(file)):
             if section.name in _CODE_SECTIONS:
                 hasher.update(f"{section.name}:{section.size}:".encode())
-                end = section.offset + section.size
-                for start in range(section.offset, end, _CHUNK):
-                    hasher.update(read_at(file, start, min(_CHUNK, end - start)))
+                for chunk in read_chunks(file, section):
+                    hasher.update(chunk)
     return hasher.hexdigest()
+
+
+def _constants(elf: Elf, overlap: int) -> Iterator[bytes]:
+    section = section_named(elf.sections, ".rodata")
+    if section and section.type != _NO_BITS:
+        with elf.path.open("rb") as file:
+            yield from read_chunks(file, section, overlap)
+
+
+def _versioned(file: IO[bytes], sections: list[Section], symbols: list[Symbol]) -> frozenset[str]:
+    section = section_named(sections, ".gnu.version")
+    table = read_at(file, section.offset, section.size) if section else b""
+    numbers = ((each.name, table[2 * each.row : 2 * each.row + 2]) for each in symbols)
+    # 0 and 1 stand for no version.
+    return frozenset(name for name, number in numbers if int.from_bytes(number, "little") > 1)
 
 
 def _read_linkage(
@@ -107,12 +155,13 @@ def _read_linkage(
     versions: set[tuple[str, str]] = set()
     try:
         elf: Any = ELFFile(file)
-        for index, section in enumerate(sections):
-            if section.name == ".dynamic":
-                for tag in elf.get_section(index).iter_tags():
+        indexes = {section.name: index for index, section in enumerate(sections)}
+        for section, index in indexes.items():
+            if section == ".dynamic":
+                for tag in itertools.islice(elf.get_section(index).iter_tags(), _MOST_TAGS):
                     for name in tags.keys() & vars(tag).keys():
                         tags[name].append(getattr(tag, name))
-            elif section.name == ".gnu.version_r":
+            elif section == ".gnu.version_r":
                 pairs = (
                     (library.name, version.name)
                     for library, wanted in elf.get_section(index).iter_versions()

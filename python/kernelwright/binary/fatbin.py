@@ -12,32 +12,44 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Literal, NamedTuple
 
 from kernelwright.arch import Arch, ArchSet
+from kernelwright.binary.compression import Compression, unpack
 from kernelwright.binary.tables import (
     ELF64_LITTLE_ENDIAN,
-    MAX_BLOCK_BYTES,
     DamagedBinaryError,
     Section,
     read_at,
     read_sections,
     read_symbols,
+    section_named,
+    skip_padding,
 )
+from kernelwright.versions import Release
 
 Kind = Literal["sass", "ptx", "lto"]
-Compression = Literal["none", "lz4", "zstd", "unknown"]
 
 _LINKED, _RELOCATABLE = ".nv_fatbin", "__nv_relfatbin"
 _MAGIC = 0xBA55ED50
 _FATBIN = struct.Struct("<I2xHQ")
 _IMAGE = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
-_ALIGNMENT = 8
+_MOST_IMAGES = 1000  # in one fatbin
 _KINDS: dict[int, Kind] = {1: "ptx", 2: "sass", 8: "lto"}
 _COMPRESSIONS: dict[int, Compression] = {0x2000: "lz4", 0x8000: "zstd"}
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _IS_KERNEL = 0x10  # in a cubin symbol's st_other
 _PTX_KERNEL = re.compile(rb"\.entry\s+([\w$%]+)")
+_TOOLKIT = re.compile(rb"compilation tools, release (\d+)\.(\d)")
+
+
+class Code(NamedTuple):
+    """What an image holds."""
+
+    #: The size of each one's code, by mangled name. LTO images don't show theirs.
+    kernels: dict[str, int]
+    #: The release that compiled a cubin, where it says so.
+    toolkit: Release | None = None
 
 
 @dataclass(frozen=True)
@@ -57,19 +69,16 @@ class Image:
     def read(self) -> bytes:
         with self.path.open("rb") as file:
             stored = read_at(file, self.offset, self.stored_bytes)
-        return _unpack(stored, self.compression, self.unpacked_bytes)
+        return unpack(stored, self.compression, self.unpacked_bytes)
+
+    def code(self) -> Code:
+        """Read anew on each call."""
+        if self.kind == "lto":
+            return Code({})
+        return _ptx_code(self.read()) if self.kind == "ptx" else _cubin_code(self.read(), self.arch)
 
     def kernels(self) -> frozenset[str]:
-        """The mangled names, read anew on each call. LTO images don't show theirs."""
-        if self.kind == "lto":
-            return frozenset()
-        if self.kind == "ptx":
-            return frozenset(name.decode() for name in _PTX_KERNEL.findall(self.read()))
-        cubin = io.BytesIO(self.read())
-        if read_at(cubin, 0, len(ELF64_LITTLE_ENDIAN)) != ELF64_LITTLE_ENDIAN:
-            raise DamagedBinaryError(f"its image for {self.arch} is not a cubin")
-        symbols = read_symbols(cubin, read_sections(cubin), ".symtab")
-        return frozenset(each.name for each in symbols if each.defined and each.other & _IS_KERNEL)
+        return frozenset(self.code().kernels)
 
 
 @dataclass(frozen=True)
@@ -87,26 +96,20 @@ class Fatbin:
     def archs_of(self, kind: Kind) -> frozenset[Arch]:
         return frozenset(image.arch for image in self.images if image.kind == kind)
 
-    def some_kernels(self) -> frozenset[str]:
-        """Those of the first image that has any, which spares unpacking the others."""
-        return next(filter(None, (image.kernels() for image in self.images)), frozenset())
-
 
 def read_fatbins(path: Path) -> Iterator[Fatbin]:
     """Every fatbin in a library, program or object file. Only headers are read."""
     with path.open("rb") as file:
-        for section in read_sections(file):
-            if section.name in (_LINKED, _RELOCATABLE):
+        sections = read_sections(file)
+        for name in (_LINKED, _RELOCATABLE):
+            if section := section_named(sections, name):
                 yield from _walk(file, path, section)
 
 
 def _walk(file: IO[bytes], path: Path, section: Section) -> Iterator[Fatbin]:
     position, end = section.offset, section.offset + section.size
-    while position + _FATBIN.size <= end:
+    while (position := skip_padding(file, position, end)) + _FATBIN.size <= end:
         magic, header_bytes, body_bytes = _FATBIN.unpack(read_at(file, position, _FATBIN.size))
-        if not magic:  # the linker's padding
-            position += _ALIGNMENT - (position - section.offset) % _ALIGNMENT
-            continue
         start = position + header_bytes
         if magic != _MAGIC or header_bytes < _FATBIN.size or start + body_bytes > end:
             raise DamagedBinaryError(f"{section.name} has no valid fatbin at byte {position}")
@@ -115,7 +118,9 @@ def _walk(file: IO[bytes], path: Path, section: Section) -> Iterator[Fatbin]:
 
 
 def _images(file: IO[bytes], path: Path, position: int, end: int) -> Iterator[Image]:
-    while position < end:
+    for _ in range(_MOST_IMAGES):
+        if position >= end:
+            return
         kind, header_bytes, padded, packed, minor, major, number, flags, unpacked = _IMAGE.unpack(
             read_at(file, position, _IMAGE.size)
         )
@@ -138,22 +143,25 @@ def _images(file: IO[bytes], path: Path, position: int, end: int) -> Iterator[Im
             path=path,
             offset=start,
         )
+    raise DamagedBinaryError(f"a fatbin has {_MOST_IMAGES} images or more")
 
 
-def _unpack(stored: bytes, compression: Compression, size: int) -> bytes:
-    if compression == "none":
-        return stored
-    if compression == "unknown" or size > MAX_BLOCK_BYTES:
-        raise DamagedBinaryError(f"it has an image of {size} bytes ({compression} compression)")
-    import cramjam
+def _ptx_code(text: bytes) -> Code:
+    starts = [(found[1].decode(), found.start()) for found in _PTX_KERNEL.finditer(text)]
+    ends = [start for _, start in starts[1:]] + [len(text)]
+    return Code({name: end - start for (name, start), end in zip(starts, ends, strict=False)})
 
-    # A buffer of the stated size bounds what a lying image can take.
-    unpacked = bytearray(size)
-    try:
-        if compression == "zstd":
-            length = cramjam.zstd.decompress_into(stored, unpacked)
-        else:
-            length = cramjam.lz4.decompress_block_into(stored, unpacked, output_len=size)
-    except (cramjam.DecompressionError, OSError) as error:
-        raise DamagedBinaryError(f"an image can't be decompressed ({error})") from None
-    return bytes(memoryview(unpacked)[:length])
+
+def _cubin_code(content: bytes, arch: Arch) -> Code:
+    if not content.startswith(ELF64_LITTLE_ENDIAN):
+        raise DamagedBinaryError(f"its image for {arch} is not a cubin")
+    cubin = io.BytesIO(content)
+    sections = read_sections(cubin)
+    symbols = read_symbols(cubin, sections, ".symtab")
+    kernels = {each.name: each.size for each in symbols if each.defined and each.other & _IS_KERNEL}
+    if note := section_named(sections, ".note.nv.tkinfo"):
+        found = _TOOLKIT.search(read_at(cubin, note.offset, note.size))
+        return Code(kernels, Release(int(found[1]), int(found[2])) if found else None)
+    # Older cubins have the release in the place of the ELF version, as 128 for 12.8.
+    (version,) = struct.unpack_from("<I", content, 20)
+    return Code(kernels, Release(*divmod(version, 10)) if 80 <= version < 200 else None)

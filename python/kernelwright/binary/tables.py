@@ -16,11 +16,15 @@ ELF_MAGIC = b"\x7fELF"
 ELF64_LITTLE_ENDIAN = ELF_MAGIC + b"\x02\x01"
 #: The most that is held in memory at once: one table, or one image of device code.
 MAX_BLOCK_BYTES = 512 << 20
+MAX_TABLE_ROWS = 2_000_000
 
 _HEADER = struct.Struct("<40xQ12xHH")
 _SECTION = struct.Struct("<II16xQQI20x")
-_SYMBOL = struct.Struct("<IBBH16x")
+_SYMBOL = struct.Struct("<IBBH8xQ")
 _EXTENDED_INDEX = 0xFFFF
+_CHUNK = 1 << 20
+# Names may share their tails, but a table whose names overlap more than this is an attack.
+_MOST_OVERLAP = 4
 
 
 class DamagedBinaryError(InputError):
@@ -38,8 +42,12 @@ class Section(NamedTuple):
 class Symbol(NamedTuple):
     name: str
     binding: int
+    type: int
     other: int
     defined: bool
+    size: int
+    #: Its row in the table.
+    row: int
 
 
 def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
@@ -51,35 +59,71 @@ def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
     return file.read(size)
 
 
+def read_chunks(file: IO[bytes], section: Section, overlap: int = 0) -> Iterator[bytes]:
+    """With `overlap`, any run of that many bytes lies whole in some chunk."""
+    end = section.offset + section.size
+    for start in range(section.offset, end, _CHUNK):
+        yield read_at(file, start, min(_CHUNK + overlap, end - start))
+
+
+def skip_padding(file: IO[bytes], position: int, end: int) -> int:
+    """Where the next byte that isn't zero lies, or `end`."""
+    step = 64
+    while position < end:
+        block = read_at(file, position, min(step, end - position))
+        if block.count(0) < len(block):
+            return position + len(block) - len(block.lstrip(b"\0"))
+        position, step = position + len(block), min(2 * step, _CHUNK)
+    return end
+
+
 def read_sections(file: IO[bytes]) -> list[Section]:
     start, count, names_index = _HEADER.unpack(read_at(file, 0, _HEADER.size))
     if not start:
         return []
     # Numbers too large for the file header stand in the first section.
     *_, large_count, large_index = _SECTION.unpack(read_at(file, start, _SECTION.size))
-    rows = list(_SECTION.iter_unpack(read_at(file, start, (count or large_count) * _SECTION.size)))
+    rows = list(_rows(file, start, (count or large_count) * _SECTION.size, _SECTION))
     names_index = large_index if names_index == _EXTENDED_INDEX else names_index
     if names_index >= len(rows):
         raise DamagedBinaryError("its section names are missing")
-    names = read_at(file, *rows[names_index][2:4])
-    return [Section(_string(names, name), *rest) for name, *rest in rows]
+    names = _Strings(read_at(file, *rows[names_index][2:4]))
+    return [Section(names.at(name), *rest) for name, *rest in rows]
+
+
+def section_named(sections: Sequence[Section], name: str) -> Section | None:
+    return next((section for section in sections if section.name == name), None)
 
 
 def read_symbols(file: IO[bytes], sections: Sequence[Section], table: str) -> Iterator[Symbol]:
-    for section in sections:
-        if section.name != table:
-            continue
-        if section.link >= len(sections) or section.size % _SYMBOL.size:
-            raise DamagedBinaryError(f"its {table} section is malformed")
-        names = read_at(file, sections[section.link].offset, sections[section.link].size)
-        rows = read_at(file, section.offset, section.size)
-        for name, info, other, home in _SYMBOL.iter_unpack(rows):
-            if name:
-                yield Symbol(_string(names, name), info >> 4, other, home != 0)
+    section = section_named(sections, table)
+    if section is None:
+        return
+    if section.link >= len(sections) or section.size % _SYMBOL.size:
+        raise DamagedBinaryError(f"its {table} section is malformed")
+    names = _Strings(read_at(file, sections[section.link].offset, sections[section.link].size))
+    rows = _rows(file, section.offset, section.size, _SYMBOL)
+    for row, (name, info, other, home, size) in enumerate(rows):
+        if name:
+            yield Symbol(names.at(name), info >> 4, info & 15, other, home != 0, size, row)
 
 
-def _string(strings: bytes, start: int) -> str:
-    end = strings.find(b"\0", start)
-    if end < 0:
-        raise DamagedBinaryError("a name lies outside its string table")
-    return strings[start:end].decode("utf-8", "replace")
+def _rows(file: IO[bytes], start: int, size: int, row: struct.Struct) -> Iterator[tuple[int, ...]]:
+    if size > MAX_TABLE_ROWS * row.size:
+        raise DamagedBinaryError(f"it has a table of over {MAX_TABLE_ROWS} rows")
+    return row.iter_unpack(read_at(file, start, size))
+
+
+class _Strings:
+    def __init__(self, table: bytes) -> None:
+        self._table = table
+        self._allowance = _CHUNK + _MOST_OVERLAP * len(table)
+
+    def at(self, start: int) -> str:
+        end = self._table.find(b"\0", start)
+        if end < 0:
+            raise DamagedBinaryError("a name lies outside its string table")
+        self._allowance -= end - start
+        if self._allowance < 0:
+            raise DamagedBinaryError("its names overlap each other many times")
+        return self._table[start:end].decode("utf-8", "replace")

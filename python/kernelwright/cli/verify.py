@@ -4,28 +4,106 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from kernelwright.arch_gfx import read_gfx
 from kernelwright.arch_list import ArchReader
 from kernelwright.cli.options import Commands, add_command
-from kernelwright.environment import Environment
+from kernelwright.devices import find_gpus
+from kernelwright.environment import Environment, parse_size
+from kernelwright.errors import InputError
+
+if TYPE_CHECKING:
+    from kernelwright.wheel.gpus import DriverLevel, Gpu
+    from kernelwright.wheel.report import Expectations
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "verify", verify, "Judge a wheel by its bytes.")
-    parser.add_argument("wheel", type=Path, metavar="WHEEL")
-    parser.add_argument("--archs", metavar="LIST", help="what every kernel must be built for")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser = add_command(commands, "verify", verify, "Judge a wheel or a library by its bytes.")
+    parser.add_argument("wheel", type=Path, metavar="WHEEL", help="a wheel or a shared library")
+    for name, metavar, meaning in (
+        ("--gpu", "NAME", "a GPU that it must run on, such as T4, 9.0, gfx942 or native"),
+        ("--torch", "V", "resolve symbols in this torch: a version, a wheel or a folder"),
+        ("--prebuilt", "GLOB", "members whose archs are not judged"),
+        ("--external", "GLOB", "libraries that the user's machine provides"),
+    ):
+        repeated = f"{meaning}; can be repeated"
+        parser.add_argument(name, action="append", default=[], metavar=metavar, help=repeated)
+    for name, metavar, meaning in (
+        ("--archs", "LIST", "what every kernel must be built for (default: as recorded)"),
+        ("--driver", "V", "the NVIDIA driver, such as 570.86, or its CUDA version"),
+        ("--torch-index", "URL", "the package index that torch comes from"),
+        ("--max-size", "SIZE", "the budget for the file, such as 100M"),
+    ):
+        parser.add_argument(name, metavar=metavar, help=meaning)
+    parser.add_argument("--offline", action="store_true", help="download no torch exports")
+    parser.add_argument(
+        "--load", type=Path, metavar="PYTHON", help="also load it there, which runs its code"
+    )
     parser.add_argument("--strict", action="store_true", help="fail on what could not be checked")
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print one JSON object")
+    forms.add_argument("--markdown", action="store_true", help="print Markdown, for a CI summary")
 
 
 def verify(options: argparse.Namespace, env: Environment) -> int:
     from kernelwright.wheel import verify as checks
+    from kernelwright.wheel.rendering import as_markdown, as_text
+    from kernelwright.wheel.trial_load import trial_load
 
-    archs = ArchReader().read(options.archs, "--archs").archs if options.archs else None
-    report = checks.verify(options.wheel, checks.Expectations(archs))
+    if options.load and checks.is_library(options.wheel):
+        raise InputError("--load takes a wheel, and not a library on its own.")
+    report = checks.verify(options.wheel, _expectations(options, env))
+    if options.load:
+        report = report.plus(
+            trial_load(options.wheel, options.load, env, external=options.external)
+        )
     if options.json:
-        print(json.dumps(report.to_dict(), indent=2))
+        print(json.dumps(report.to_dict(strict=options.strict), indent=2))
     else:
-        print(*(f"{finding.status}: {finding}" for finding in report.findings), sep="\n")
-    return int(not report.ok or (options.strict and bool(report.with_status("not-checked"))))
+        print((as_markdown if options.markdown else as_text)(report, strict=options.strict))
+    return int(not report.passes(strict=options.strict))
+
+
+def _expectations(options: argparse.Namespace, env: Environment) -> Expectations:
+    from kernelwright.pipeline.torch_choice import TorchFinder, read_torch
+    from kernelwright.wheel.report import Expectations
+
+    is_amd = bool(options.archs and re.search(r"(?i)gfx|\bmi\d|\b[cr]dna\b", options.archs))
+    is_nvidia = options.archs is not None and not is_amd
+    gpus, driver = _machine(options, env)
+    torches = [read_torch(each, options.torch_index, "--torch") for each in options.torch]
+    if options.offline:
+        env = Environment({**env.variables, "UV_OFFLINE": "1"})
+    return Expectations(
+        archs=ArchReader().read(options.archs, "--archs").archs if is_nvidia else None,
+        gfx=read_gfx(options.archs, "--archs") if is_amd else (),
+        prebuilt=options.prebuilt,
+        external=options.external,
+        gpus=gpus,
+        driver=driver,
+        max_bytes=None if options.max_size is None else parse_size(options.max_size, "--max-size"),
+        find_torches=TorchFinder(torches, options.torch_index, env, _say),
+    )
+
+
+def _machine(options: argparse.Namespace, env: Environment) -> tuple[list[Gpu], DriverLevel | None]:
+    from kernelwright.wheel.gpus import DriverLevel, Gpu, read_driver, read_gpu
+
+    names = [name.strip() for text in options.gpu for name in re.split("[,;]", text)]
+    gpus = [read_gpu(name, "--gpu") for name in names if name != "native"]
+    driver = None if options.driver is None else read_driver(options.driver, "--driver")
+    if "native" in names:
+        here = find_gpus(env)
+        if not here.devices or not here.driver:
+            raise InputError(f"--gpu native: {here.why_none}.", "Name a GPU, such as H100.")
+        gpus += [Gpu(device.name, device.capability) for device in here.devices]
+        driver = driver or DriverLevel(str(here.driver), here.driver.cuda)
+    return list(dict.fromkeys(gpus)), driver
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr)

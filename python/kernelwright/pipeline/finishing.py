@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import platform
 import shutil
 from pathlib import Path
@@ -9,19 +10,27 @@ from pathlib import Path
 from packaging.utils import parse_wheel_filename
 
 import kernelwright
-from kernelwright.cell import Cell
+from kernelwright.binary.torch_exports import cudart_major
+from kernelwright.cell import Cell, TorchAbi
+from kernelwright.config import Config
 from kernelwright.data import table
 from kernelwright.environment import Environment
-from kernelwright.errors import WrongWheelError
+from kernelwright.errors import KernelwrightError, WrongWheelError
+from kernelwright.pipeline.declared import declared_in
 from kernelwright.pipeline.log import CellLog
-from kernelwright.pipeline.planning import Project
+from kernelwright.pipeline.planning import Choices, Project, plan_matrix
 from kernelwright.pipeline.tools import Tools
+from kernelwright.pipeline.torch_choice import TorchFinder
 from kernelwright.pipeline.workspace import Workspace
+from kernelwright.provision.torch_headers import FULL_TORCH
 from kernelwright.record import BuildRecord
+from kernelwright.wheel.contents import read_contents
+from kernelwright.wheel.inventory import kernel_digests
+from kernelwright.wheel.rendering import as_text
 from kernelwright.wheel.repair import repair
-from kernelwright.wheel.stamp import stamp, torch_use
-from kernelwright.wheel.trial_load import trial_load
-from kernelwright.wheel.verify import Expectations, Report, verify
+from kernelwright.wheel.stamp import Guarding, stamp
+from kernelwright.wheel.trial_load import CHECK, trial_load
+from kernelwright.wheel.verify import Expectations, Finding, Report, verify
 
 _OWN_FLAGS_KEPT = "The project's own arch flags were kept"
 
@@ -35,7 +44,7 @@ def finish(
     env: Environment,
     log: CellLog,
 ) -> tuple[Path, BuildRecord, Report]:
-    config, view = project.config, space.view
+    config = project.config
     tag = None if cell.system else _manylinux_tag()
     strip = shutil.which("strip", path=space.variables["PATH"]) if config.strip else None
     repaired = repair(
@@ -50,16 +59,20 @@ def finish(
         say=log.say,
     )
     _require_any_python(repaired, cell)
-    record = _record(repaired, cell, project, tools, space)
-    wheel = stamp(repaired, space.folder / "stamped", record, env)
-    report = verify(
-        wheel, Expectations(cell.archs, config.prebuilt, config.external_libraries, tag)
-    )
+    with read_contents(repaired) as contents:
+        torch_use, needs_torch = contents.torch_use, bool(contents.torch_requirements)
+        needed = (name for elf in contents.binaries.values() for name in elf.needed)
+        shares_runtime = any(cudart_major(n) and not contents.members_named(n) for n in needed)
+    record = _record(torch_use, cell, project, tools, space)
+    others = _other_builds(record, cell, project, env) if config.guard else []
+    guarding = Guarding(config.guard, others, shares_runtime)
+    wheel = stamp(repaired, space.folder / "stamped", record, env, guarding)
+    finder = TorchFinder([tools.torch], None, env, log.say)
+    expect = Expectations(platform=tag, max_bytes=config.max_wheel_size, find_torches=finder)
+    report = verify(wheel, expect)
     if report.ok:
-        stubs, external = view.stub_dirs, config.external_libraries
-        report = report.plus(
-            trial_load(wheel, tools.python.python, env, stub_dirs=stubs, external=external)
-        )
+        needs_torch = needs_torch or torch_use != "none"
+        report = report.plus(_loaded(wheel, needs_torch, config, tools, space, env))
     _require_sound(report, record, log)
     return wheel, record, report
 
@@ -76,11 +89,12 @@ def _library_folders(space: Workspace, tools: Tools) -> list[Path]:
 
 
 def _record(
-    wheel: Path, cell: Cell, project: Project, tools: Tools, space: Workspace
+    torch_use: TorchAbi, cell: Cell, project: Project, tools: Tools, space: Workspace
 ) -> BuildRecord:
     toolkit, host, _ = tools.toolchain
-    torch_abi = "none" if torch_use(wheel) == "none" else cell.torch_abi
+    torch_abi = "none" if torch_use == "none" else cell.torch_abi
     floor = project.binding.stable_abi or cell.torch.release
+    declared = declared_in(space.journal)
     return BuildRecord(
         cell=cell.id,
         label=cell.label,
@@ -93,9 +107,51 @@ def _record(
         python=str(cell.python),
         archs=str(cell.archs),
         stable_abi=str(floor) if torch_abi == "stable" else None,
+        backend=cell.backend,
         kernelwright=kernelwright.__version__,
         notes=space.journal.notes(),
+        features=declared.features,
+        dependencies=declared.dependencies,
+        source_archs=[
+            dataclasses.replace(source, kernels=kernel_digests(compiled))
+            for source, compiled in declared.objects.items()
+        ],
+        prebuilt=list(project.config.prebuilt),
+        external_libraries=list(project.config.external_libraries),
     )
+
+
+def _other_builds(
+    record: BuildRecord, cell: Cell, project: Project, env: Environment
+) -> list[BuildRecord]:
+    """Those of the configured matrix, so that it doesn't matter which cells this run builds."""
+    config = project.config
+    try:
+        cells = plan_matrix(project, Choices(), env).cells if config.targets or config.archs else []
+    except KernelwrightError:
+        return []
+    return [
+        dataclasses.replace(
+            record,
+            label=each.label,
+            cuda=str(each.cuda),
+            torch=each.torch.version,
+            archs=str(each.archs),
+            backend=each.backend,
+        )
+        for each in cells
+        if each.label != cell.label and (each.any_python or each.python == cell.python)
+    ]
+
+
+def _loaded(
+    wheel: Path, needs_torch: bool, config: Config, tools: Tools, space: Workspace, env: Environment
+) -> list[Finding]:
+    if needs_torch and tools.python.has_only_headers:
+        message = "It was built from torch's headers, so there is no torch to load it under."
+        return [Finding(CHECK, "not-checked", message, f"{FULL_TORCH}=1 installs one.")]
+    stubs, external = space.view.stub_dirs, config.external_libraries
+    return trial_load(wheel, tools.python.python, env, stub_dirs=stubs, external=external)
 
 
 def _require_any_python(wheel: Path, cell: Cell) -> None:
@@ -108,9 +164,12 @@ def _require_any_python(wheel: Path, cell: Cell) -> None:
 
 
 def _require_sound(report: Report, record: BuildRecord, log: CellLog) -> None:
+    log.detail(as_text(report))
     for finding in report.findings:
-        say = log.say if finding.status in ("warning", "not-checked") else log.detail
-        say(f"{finding.status}: {finding}")
+        if finding.status in ("warning", "not-checked"):
+            log.say(f"{finding.status}: {finding}")
+        elif finding.status == "note" and (finding.check == "gpu" or "drop" in finding.advice):
+            log.say(finding.text)
     if not report.ok:
         kept = [note for note in record.notes if note.startswith(_OWN_FLAGS_KEPT)]
         blame_flags = kept and any(each.check == "device-code" for each in report.failures)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from kernelwright.arch_list import ArchReader
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
+from kernelwright.pipeline.light_torch import headers_suffice
+from kernelwright.pipeline.planning import Project
 from kernelwright.provision import (
     PythonEnv,
     Toolchain,
@@ -35,8 +37,13 @@ class Tools(NamedTuple):
 
 
 def tools_for(
-    cell: Cell, requirements: Sequence[str], env: Environment, say: Callable[[str], None]
+    cell: Cell,
+    requirements: Sequence[str],
+    env: Environment,
+    say: Callable[[str], None],
+    project: Project | None = None,
 ) -> Tools:
+    """With a `project`, they need only build it, so torch may be no more than its headers."""
     if cell.system:
         python = current_python_env(env)
         choice = choose_toolkit(find_toolkits(env, python.site_dirs), python.torch, cell.cuda)
@@ -46,7 +53,10 @@ def tools_for(
     else:
         toolchain = provision_toolchain(cell.cuda, env, say)
         _require_archs(cell, toolchain, env)  # before gigabytes of torch are fetched
-        python = provision_python_env(cell.python, cell.torch, cell.cuda, requirements, env, say)
+        stubs_by = toolchain.host if project and headers_suffice(project.root, cell, env) else None
+        python = provision_python_env(
+            cell.python, cell.torch, cell.cuda, requirements, env, say, stubs_by=stubs_by
+        )
     return Tools(toolchain, python, provision_wheel_tools(env, say))
 
 

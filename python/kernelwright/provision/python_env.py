@@ -15,9 +15,12 @@ from kernelwright.errors import ToolchainError
 from kernelwright.files import write_atomically
 from kernelwright.provision import conda, uv
 from kernelwright.provision.interpreter import provision_interpreter
+from kernelwright.provision.pins import wheel_recipe
 from kernelwright.provision.requirements import parse_requirements, with_build_tools
 from kernelwright.provision.store import Say, Slot
 from kernelwright.provision.torch_env import check_cuda, provision_torch
+from kernelwright.provision.torch_headers import provision_headers
+from kernelwright.toolchain.host import HostCompiler
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.versions import Release
 
@@ -37,6 +40,8 @@ class PythonEnv:
     torch: TorchInstall | None
     #: Each as name==version.
     packages: tuple[str, ...]
+    #: Then `torch` can be compiled and linked against, but not imported.
+    has_only_headers: bool = False
 
 
 def provision_python_env(
@@ -46,17 +51,27 @@ def provision_python_env(
     requirements: Sequence[str],
     env: Environment,
     say: Say,
+    *,
+    stubs_by: HostCompiler | None = None,
 ) -> PythonEnv:
-    """An environment that others share, so never install into it."""
+    """An environment that others share, so never install into it.
+
+    With `stubs_by`, it has only torch's headers, and link stubs made by that compiler.
+    """
     wanted = parse_requirements(requirements, python)
-    installed, shared_packages = provision_torch(python, torch, env, say) if torch else (None, [])
+    installed: TorchInstall | None = None
+    shared_packages: list[str] = []
+    if torch and stubs_by:
+        installed, shared_packages = provision_headers(python, torch, stubs_by, env, say)
+    elif torch:
+        installed, shared_packages = provision_torch(python, torch, env, say)
     if installed:
         check_cuda(installed, cuda, say)
     shared = [installed.site_dir] if installed else []
     needed = with_build_tools(wanted, python, installed, say)
     slot = Slot.named(
         env.home / "envs" / f"tools-py{python}",
-        [conda.subdir(), *map(str, shared), *shared_packages, *needed],
+        [conda.subdir(), *map(str, shared), *shared_packages, *needed, *wheel_recipe(env)],
         conda.without_passwords(f"{', '.join(needed)} for Python {python}"),
         "bin/python",
     )
@@ -73,7 +88,8 @@ def provision_python_env(
 
     packages = tuple(slot.ensure(install, say))
     site_dirs = (uv.site_dir(slot.folder), *shared)
-    return PythonEnv(slot.folder / "bin/python", slot.folder, site_dirs, installed, packages)
+    program = slot.folder / "bin/python"
+    return PythonEnv(program, slot.folder, site_dirs, installed, packages, bool(stubs_by))
 
 
 def current_python_env(env: Environment) -> PythonEnv:

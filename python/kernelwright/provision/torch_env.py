@@ -10,6 +10,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
 from kernelwright.provision import conda, uv
 from kernelwright.provision.interpreter import provision_interpreter
+from kernelwright.provision.pins import wheel_recipe
 from kernelwright.provision.store import Say, Slot
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.versions import Release, known_torches
@@ -19,10 +20,19 @@ def torch_slot(python: Release, source: TorchSource, env: Environment) -> Slot:
     place = conda.without_passwords(str(source.wheel or source.index or "the package index"))
     return Slot.named(
         env.home / "envs" / f"torch-{source.release}-py{python}",
-        [conda.subdir(), _requirement(source), source.index or "", _wheel_identity(source.wheel)],
+        [*source_identity(source), *wheel_recipe(env)],
         f"torch {source.version} for Python {python} from {place}",
         "bin/python",
     )
+
+
+def source_identity(source: TorchSource) -> list[str]:
+    return [conda.subdir(), requirement_of(source), source.index or "", _identity(source.wheel)]
+
+
+def installed_torch(python: Release, source: TorchSource, env: Environment) -> TorchInstall | None:
+    slot = torch_slot(python, source, env)
+    return None if slot.contents() is None else find_torch([uv.site_dir(slot.folder)])
 
 
 def provision_torch(
@@ -33,7 +43,7 @@ def provision_torch(
 
     def install() -> tuple[str, ...]:
         uv.create_venv(slot.folder, provision_interpreter(python, env, say), env)
-        uv.install(slot.folder, [_requirement(source), "numpy"], env, index=source.index)
+        uv.install(slot.folder, [requirement_of(source), "numpy"], env, index=source.index)
         _check_import(slot, env)
         return uv.installed_packages([uv.site_dir(slot.folder)])
 
@@ -77,13 +87,13 @@ def _check_import(slot: Slot, env: Environment) -> None:
         )
 
 
-def _requirement(source: TorchSource) -> str:
+def requirement_of(source: TorchSource) -> str:
     if source.wheel:
         return f"torch @ {source.wheel.absolute().as_uri()}"
     return f"torch=={source.version}"
 
 
-def _wheel_identity(wheel: Path | None) -> str:
+def _identity(wheel: Path | None) -> str:
     if wheel is None:
         return ""
     if not wheel.is_file():

@@ -15,7 +15,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from packaging.utils import parse_wheel_filename
 
@@ -29,6 +29,7 @@ MAX_UNPACKED_BYTES = 32 << 30
 #: Beyond its first 256 MiB, a wheel may unpack to this many times its size.
 MAX_RATIO = 100
 MAX_METADATA_BYTES = 64 << 20
+MAX_BINARIES = 2000
 
 _RATIO_FREE_BYTES = 256 << 20
 _CHUNK = 1 << 20
@@ -55,6 +56,7 @@ class Archive:
     def __init__(self, path: Path, file: zipfile.ZipFile) -> None:
         self.path = path
         self._file = file
+        self._sha256: dict[str, str] = {}
         self.name, self.version, _, self.tags = parse_wheel_filename(path.name)
         entries = [entry for entry in file.infolist() if not entry.filename.endswith("/")]
         _check_entries(entries, path.stat().st_size)
@@ -84,16 +86,22 @@ class Archive:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with target.open("wb") as file:
-                file.writelines(member.chunks())
+                # Hashed on the way, as inflating a large library again takes seconds.
+                self._sha256[name] = record_hash(_copied(member.chunks(), file))
         except OSError as error:
             raise InputError(f"Could not unpack {name} of {self.path}: {error.strerror}.") from None
         target.chmod(0o755 if member.executable else 0o644)
         return target
 
     def extract_binaries(self, folder: Path) -> dict[str, Path]:
-        return {
-            name: self.extract(name, folder / name) for name in self.members if self.is_elf(name)
-        }
+        names = [name for name in self.members if self.is_elf(name)]
+        if len(names) > MAX_BINARIES:
+            raise _refusal(self.path, f"it has {len(names)} binaries; the limit is {MAX_BINARIES}")
+        return {name: self.extract(name, folder / name) for name in names}
+
+    def hash_of(self, name: str, algorithm: str) -> str:
+        known = self._sha256.get(name) if algorithm == "sha256" else None
+        return known or record_hash(self.members[name].chunks(), algorithm)
 
     def _chunks(self, entry: zipfile.ZipInfo, size: int = _CHUNK) -> Iterator[bytes]:
         try:
@@ -104,11 +112,21 @@ class Archive:
             raise _refusal(self.path, f"{entry.filename} is damaged ({error})") from None
 
 
+class _BoundedReader(io.BufferedReader):
+    """zipfile reads the list of members in one piece, before anyone can count them."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size and size > MAX_METADATA_BYTES:
+            raise ValueError(f"its list of members has over {MAX_METADATA_BYTES} bytes")
+        return super().read(size)
+
+
 @contextlib.contextmanager
 def open_wheel(path: Path) -> Iterator[Archive]:
     with contextlib.ExitStack() as stack:
         try:
-            archive = Archive(path, stack.enter_context(zipfile.ZipFile(path)))
+            file = stack.enter_context(_BoundedReader(io.FileIO(path)))
+            archive = Archive(path, stack.enter_context(zipfile.ZipFile(file)))
         except _ZIP_ERRORS as error:
             raise _refusal(path, getattr(error, "strerror", None) or str(error)) from None
         yield archive
@@ -174,6 +192,12 @@ def pack(
     return target
 
 
+def _copied(chunks: Iterable[bytes], file: IO[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        file.write(chunk)
+        yield chunk
+
+
 def _timestamp(env: Environment) -> tuple[int, int, int, int, int, int]:
     given = env.get("SOURCE_DATE_EPOCH") or "0"
     if not (given.isascii() and given.isdigit()):
@@ -191,7 +215,7 @@ def _check_entries(entries: list[zipfile.ZipInfo], wheel_bytes: int) -> None:
     seen = set()
     for entry in entries:
         name = entry.filename
-        if "\\" in name or {"", ".", ".."} & set(name.split("/")):
+        if "\\" in name or not name.isprintable() or {"", ".", ".."} & set(name.split("/")):
             raise ValueError(f"the member {name!r} is not a plain path inside the wheel")
         if name in seen:
             raise ValueError(f"it holds {name} twice")

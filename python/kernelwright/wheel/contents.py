@@ -1,4 +1,4 @@
-"""A wheel's binaries and metadata, read once for all who ask about them."""
+"""The binaries of a wheel and its metadata, read once for all who ask about them."""
 
 from __future__ import annotations
 
@@ -7,12 +7,14 @@ import functools
 import posixpath
 import re
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from email.message import Message
 from email.parser import HeaderParser
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from kernelwright.binary.elf import Elf, read_elf
@@ -20,22 +22,32 @@ from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.cell import TorchAbi
 from kernelwright.errors import InputError
 from kernelwright.record import RECORD_NAME, BuildRecord
+from kernelwright.versions import Release
 from kernelwright.wheel.archive import Archive, open_wheel
+from kernelwright.wheel.inventory import Inventory, take_inventory
 from kernelwright.wheel.libraries import provider_of
+from kernelwright.wheel.stored_record import read_record
 
 _NAMESPACE = r"N[rVKRO]*(?:2at|3c10|4c10d|5torch|6caffe2)"
-# A name in one of torch's namespaces, one that mentions such a type, or libtorch_python's THP*.
-_TORCH_CXX = re.compile(rf"_Z[A-Z]*{_NAMESPACE}|_Z.*{_NAMESPACE}\d|(?:_Z\d+)?THC?P[A-Z]")
+# A name in one of torch's namespaces, or libtorch_python's THP* and casters.
+_TORCH_CXX = re.compile(
+    rf"_Z[A-Z]*{_NAMESPACE}|(?:_Z\d+)?THC?P[A-Z]|_ZNK?8pybind11.*{_NAMESPACE}\d"
+)
+_MENTIONS_TORCH = re.compile(rf"_Z.*{_NAMESPACE}\d")
 _TORCH_SHIM = re.compile(r"aoti_(?:torch|record)_|torch_")
+_FIRST_ABI3, _LAST_ABI3 = Release(3, 2), Release(3, 99)
 
 
-class Contents:
-    def __init__(self, archive: Archive, files: Mapping[str, Path]) -> None:
-        self.archive = archive
+class Binaries:
+    """Libraries and programs by name, with nothing said about them. `Contents` has a wheel's."""
+
+    def __init__(self, files: Mapping[str, Path]) -> None:
         #: The programs and shared libraries, by member name.
         self.binaries: dict[str, Elf] = {}
         #: Why each of the other ELF members could not be read.
         self.damaged: dict[str, str] = {}
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        self._dependencies: dict[str, list[str]] = {}
         for member, path in sorted(files.items()):
             try:
                 elf = read_elf(path)
@@ -44,51 +56,94 @@ class Contents:
             else:
                 if elf.is_linked:
                     self.binaries[member] = elf
+                    self._by_name[posixpath.basename(member)].append(member)
 
-    def headers(self, name: str) -> Message:
-        """METADATA or WHEEL."""
-        text = (self.archive.read_metadata(name) or b"").decode("utf-8", "replace")
-        return HeaderParser().parsestr(text)
-
-    @functools.cached_property
+    @property
     def record(self) -> BuildRecord | None:
-        stored = self.archive.read_metadata(RECORD_NAME)
-        origin = f"{RECORD_NAME} in {self.archive.path.name}"
-        return None if stored is None else BuildRecord.from_json(stored, origin)
+        return None
 
-    @functools.cached_property
+    @property
     def requirements(self) -> list[Requirement]:
         """Those that hold without asking for an extra."""
-        lines = self.headers("METADATA").get_all("Requires-Dist", [])
-        parsed = [parse_requirement(line, self.archive.path) for line in lines]
-        return [each for each in parsed if not re.search(r"\bextra\b", str(each.marker))]
+        return []
+
+    @property
+    def label(self) -> str:
+        """The local version."""
+        return ""
+
+    @property
+    def abi3_claim(self) -> Release | None:
+        """The oldest Python that it is said to serve, along with all later ones."""
+        return _LAST_ABI3 if any(".abi3." in member for member in self.binaries) else None
+
+    @property
+    def is_for_one_python(self) -> bool:
+        return any(".cpython-" in member for member in self.binaries)
 
     @property
     def torch_requirements(self) -> list[Requirement]:
         return [each for each in self.requirements if canonicalize_name(each.name) == "torch"]
 
+    @property
+    def torch_specifier(self) -> SpecifierSet:
+        applying = (each.specifier for each in self.torch_requirements if self._applies(each))
+        return functools.reduce(SpecifierSet.__and__, applying, SpecifierSet())
+
+    @property
+    def requires_cudart(self) -> bool:
+        names = (canonicalize_name(each.name) for each in self.requirements)
+        return any(name.startswith(("nvidia-cuda-runtime", "cuda-toolkit")) for name in names)
+
+    @functools.cached_property
+    def inventory(self) -> Inventory:
+        return take_inventory(self.binaries)
+
     def members_named(self, library: str) -> list[str]:
-        return [member for member in self.binaries if posixpath.basename(member) == library]
+        return self._by_name.get(library, [])
 
     def dependencies(self, member: str) -> list[str]:
         """The other members that loading this one loads."""
-        found = [member]
-        for current in found:
-            for library in self.binaries[current].needed:
-                found += [each for each in self.members_named(library) if each not in found]
-        return found[1:]
+        if member not in self._dependencies:
+            found, asked = [member], set()
+            for current in found:
+                for library in self.binaries[current].needed:
+                    if library not in asked:
+                        asked.add(library)
+                        found += [each for each in self.members_named(library) if each != member]
+            self._dependencies[member] = found[1:]
+        return self._dependencies[member]
+
+    def loaders(self, member: str) -> list[str]:
+        return self._loaders.get(member, [])
+
+    def needed_with(self, member: str) -> list[str]:
+        """The libraries in which its symbols are looked up: also those of whoever loads it."""
+        roots = (member, *self.loaders(member))
+        loaded = dict.fromkeys(each for root in roots for each in (root, *self.dependencies(root)))
+        return list(dict.fromkeys(name for each in loaded for name in self.binaries[each].needed))
 
     def foreign_symbols(self, member: str) -> frozenset[str]:
         """Undefined symbols that the wheel's own libraries don't supply."""
         own = [name for name in self.dependencies(member) if not provider_of(Path(name).name)]
-        exports = (self.binaries[name].exported for name in own)
-        return self.binaries[member].undefined.difference(*exports)
+        missing = self.binaries[member].undefined
+        for name in own:
+            missing -= self.binaries[name].exported
+        return missing
+
+    def torch_symbols(self, member: str) -> frozenset[str]:
+        """Those that only torch can supply."""
+        return frozenset(filter(is_torchs, self.foreign_symbols(member)))
 
     @functools.cached_property
     def tying_symbols(self) -> dict[str, list[str]]:
         """By member, the symbols that bind it to one torch release."""
         found = {
-            member: sorted(filter(_TORCH_CXX.match, self.foreign_symbols(member)))
+            member: sorted(
+                name
+                for name in self.foreign_symbols(member)
+                if _TORCH_CXX.match(name) or _MENTIONS_TORCH.match(name[:2000])
+            )
             for member in self.binaries
         }
         return {member: symbols for member, symbols in found.items() if symbols}
@@ -104,6 +159,68 @@ class Contents:
                 return "stable"
         return "none"
 
+    @functools.cached_property
+    def _loaders(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for loader in self.binaries:
+            for member in self.dependencies(loader):
+                found[member].append(loader)
+        return found
+
+    def _applies(self, requirement: Requirement) -> bool:
+        return True
+
+
+class Contents(Binaries):
+    def __init__(self, archive: Archive, files: Mapping[str, Path]) -> None:
+        super().__init__(files)
+        self.archive = archive
+
+    def headers(self, name: str) -> Message:
+        """METADATA or WHEEL."""
+        text = (self.archive.read_metadata(name) or b"").decode("utf-8", "replace")
+        return HeaderParser().parsestr(text)
+
+    @functools.cached_property
+    def record(self) -> BuildRecord | None:
+        stored = self.archive.read_metadata(RECORD_NAME)
+        origin = f"{RECORD_NAME} in {self.archive.path.name}"
+        return None if stored is None else read_record(stored, origin)
+
+    @functools.cached_property
+    def requirements(self) -> list[Requirement]:
+        lines = self.headers("METADATA").get_all("Requires-Dist", [])
+        parsed = [parse_requirement(line, self.archive.path) for line in lines]
+        return [each for each in parsed if not re.search(r"\bextra\b", str(each.marker))]
+
+    @property
+    def label(self) -> str:
+        return self.archive.version.local or ""
+
+    @property
+    def pythons(self) -> list[Release]:
+        """Those that its tags name, oldest first."""
+        found = (re.fullmatch(r"cp3(\d{1,2})", tag.interpreter) for tag in self.archive.tags)
+        return sorted({Release(3, int(each[1])) for each in found if each})
+
+    @property
+    def abi3_claim(self) -> Release | None:
+        if any(tag.abi == "abi3" for tag in self.archive.tags):
+            return min(self.pythons, default=_FIRST_ABI3)
+        return None
+
+    @property
+    def is_for_one_python(self) -> bool:
+        return bool(self.binaries) and all(tag.abi.startswith("cp") for tag in self.archive.tags)
+
+    def _applies(self, requirement: Requirement) -> bool:
+        python = self.pythons[0] if self.is_for_one_python and self.pythons else None
+        known = {"python_version": str(python), "python_full_version": f"{python}.0"}
+        try:
+            return not requirement.marker or requirement.marker.evaluate(known if python else None)
+        except (ValueError, KeyError):
+            raise _bad_requirement(str(requirement), self.archive.path) from None
+
 
 @contextlib.contextmanager
 def read_contents(wheel: Path) -> Iterator[Contents]:
@@ -115,11 +232,19 @@ def read_contents(wheel: Path) -> Iterator[Contents]:
         yield Contents(archive, archive.extract_binaries(Path(folder)))
 
 
+def is_torchs(symbol: str) -> bool:
+    return bool(_TORCH_CXX.match(symbol) or _TORCH_SHIM.match(symbol))
+
+
 def parse_requirement(text: str, wheel: Path) -> Requirement:
     try:
         return Requirement(" ".join(text.split()))
-    except InvalidRequirement:
-        raise InputError(
-            f"{wheel.name} requires {text.strip()!r}, which is not a valid requirement.",
-            "Correct the project's dependencies.",
-        ) from None
+    except (InvalidRequirement, RecursionError):
+        raise _bad_requirement(text, wheel) from None
+
+
+def _bad_requirement(text: str, wheel: Path) -> InputError:
+    return InputError(
+        f"{wheel.name} requires {text.strip()[:200]!r}, which is not a valid requirement.",
+        "Correct the project's dependencies.",
+    )

@@ -10,9 +10,9 @@ from typing import Literal
 from kernelwright.data import table
 from kernelwright.versions import known_cudas
 
-Provider = Literal["system", "torch", "openmp", "driver", "cuda"]
+Provider = Literal["system", "torch", "openmp", "driver", "cuda", "rocm"]
 
-_NEVER_GRAFTED: tuple[Provider, ...] = ("torch", "openmp", "driver", "cuda")
+_NEVER_GRAFTED: tuple[Provider, ...] = ("torch", "openmp", "driver", "cuda", "rocm")
 # auditwheel and torch's own scripts put a hash into the name of each library that they copy.
 _FILE_NAME = re.compile(r"(.+?)(?:[-.][0-9a-f]{8})*\.so(?:\..*)?")
 _FIRST_CUDA_WITH_ONE_FOLDER = 13
@@ -50,7 +50,7 @@ def nvidia_package(name: str) -> str:
 def installed_folders(name: str) -> list[str]:
     """Where in site-packages another package puts this library."""
     provider = provider_of(name)
-    if provider in ("torch", "openmp"):
+    if provider in ("torch", "openmp", "rocm"):
         return ["torch/lib"]
     if provider != "cuda":
         return []

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -17,11 +19,28 @@ from kernelwright.record import RECORD_NAME, BuildRecord
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import Member, open_wheel, pack
 from kernelwright.wheel.contents import parse_requirement, read_contents
+from kernelwright.wheel.guard import Build, guard_members
 
 _FIRST_METADATA_WITH_DYNAMIC = Release(2, 2)
 
 
-def stamp(wheel: Path, out_dir: Path, record: BuildRecord, env: Environment) -> Path:
+class Guarding(NamedTuple):
+    """What the load-time guard needs beyond the wheel's own record."""
+
+    packages: Sequence[str]
+    #: The builds that it may recommend.
+    others: Sequence[BuildRecord] = ()
+    #: Whether the binaries count on the libcudart that torch installs.
+    shares_runtime: bool = False
+
+
+def stamp(
+    wheel: Path,
+    out_dir: Path,
+    record: BuildRecord,
+    env: Environment,
+    guarding: Guarding | None = None,
+) -> Path:
     with open_wheel(wheel) as archive:
         version = labelled(archive.version, record.label)
         project, _, tail = wheel.name.split("-", 2)
@@ -33,6 +52,12 @@ def stamp(wheel: Path, out_dir: Path, record: BuildRecord, env: Environment) -> 
         metadata = _stamped_metadata(metadata, version, record, wheel)
         members[f"{stem}.dist-info/METADATA"] = Member.of(metadata)
         members[f"{stem}.dist-info/{RECORD_NAME}"] = Member.of(record.to_json().encode())
+        if guarding and guarding.packages:
+            this, *others = (
+                _guarded(each, _sibling(version, record.label, each.label), guarding)
+                for each in (record, *guarding.others)
+            )
+            members |= guard_members(members, guarding.packages, archive.name, this, others)
         return pack(out_dir / f"{stem}-{tail}", members, env)
 
 
@@ -71,6 +96,19 @@ def torch_specifier(record: BuildRecord) -> SpecifierSet | None:
         return SpecifierSet(f"=={built.public}" if built.is_prerelease else f"=={release}.*")
     floor = Version(record.stable_abi or str(release))
     return SpecifierSet(f">={built.public if built.is_prerelease and built < floor else floor}")
+
+
+def _sibling(version: Version, label: str, other: str) -> Version:
+    rest = f".{version.local}.".replace(f".{label}.", ".", 1).strip(".") if version.local else ""
+    bare = Version(f"{version.public}+{rest}".rstrip("+"))
+    return version if other == label else labelled(bare, other)
+
+
+def _guarded(record: BuildRecord, version: Version, guarding: Guarding) -> Build:
+    is_bound = record.torch_abi == "tied" or guarding.shares_runtime
+    needs = f"CUDA {Release.of(record.cuda).major}" if is_bound else "CUDA"
+    needs = needs if record.backend == "cuda" else ""
+    return Build(str(version), str(torch_specifier(record) or ""), needs, record.cuda, record.archs)
 
 
 def _renamed(member: str, stem: str) -> str:

@@ -1,118 +1,163 @@
-"""Does every object that has kernels hold every arch that was asked for?"""
+"""Does every kernel have code for every arch that was asked for, and can each image be reached?"""
 
 from __future__ import annotations
 
-import functools
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
-from kernelwright.arch import ArchSet
-from kernelwright.binary.fatbin import Fatbin, read_fatbins
-from kernelwright.binary.tables import DamagedBinaryError
-from kernelwright.wheel.contents import Contents
-from kernelwright.wheel.libraries import matches
-from kernelwright.wheel.report import Expectations, Finding, or_passed, some_symbols
+from kernelwright.arch import Arch, Capability
+from kernelwright.text import size_text
+from kernelwright.wheel.contents import Binaries
+from kernelwright.wheel.gpus import known_capabilities
+from kernelwright.wheel.inventory import DeviceObject, Target, canonical
+from kernelwright.wheel.report import Finding, or_passed, some_symbols
+from kernelwright.wheel.request import Request, Targets
+from kernelwright.wheel.verdicts import chosen_part
 
-CHECK = "device-code"
+CHECK, UNREACHABLE = "device-code", "unreachable-images"
 
-_GRAFTED = "*.libs/*"
-# Dynamic parallelism links in libcudadevrt, whose own kernels come for NVIDIA's choice of archs.
-_DEVICE_RUNTIME_KERNELS = ("*memcpy_3d_device*", "*memset_3d_device*")
-
-
-class DeviceObject(NamedTuple):
-    """A fatbin that has kernels."""
-
-    fatbin: Fatbin
-    kernels: frozenset[str]
-    archs: ArchSet
+_FIRST_MAJOR_THAT_STILL_GROWS = 10
+_FAR_FUTURE = (99, 0)
 
 
-def check(contents: Contents, expect: Expectations) -> tuple[ArchSet, list[Finding]]:
-    findings: list[Finding] = []
-    objects: dict[str, list[DeviceObject]] = {}
+def check(contents: Binaries, objects: Sequence[DeviceObject], request: Request) -> list[Finding]:
+    findings = list(_unreadable_or_unlinked(contents))
+    found = found_targets(objects)
+    if request.wanted and not objects and not findings:
+        findings.append(_no_device_code(request.wanted))
+    for member, group in itertools.groupby(objects, lambda each: each.member):
+        own = list(group)
+        if request.wanted:
+            findings += _against_request(member, own, request)
+        else:
+            findings += _against_each_other(member, own)
+    if not objects:
+        return findings or [Finding(CHECK, "note", "It has no kernels.")]
+    if request.wanted:
+        unless = ", or what its source was declared for" if request.declared else ""
+        return or_passed(findings, CHECK, f"Every kernel has {canonical(request.wanted)}{unless}.")
+    said = f"The kernels of each binary have the same archs. In all: {canonical(found)}."
+    return or_passed(findings, CHECK, said)
+
+
+def check_reach(objects: Sequence[DeviceObject]) -> list[Finding]:
+    wasted: dict[str, Counter[Target]] = defaultdict(Counter)
+    reached: dict[tuple[Target, ...], set[int]] = {}
+    for each in (each for each in objects if not each.relocatable):
+        targets = tuple(part.target for part in each.parts)
+        if targets not in reached:
+            reached[targets] = _reached(each)
+        for index, part in enumerate(each.parts):
+            if index not in reached[targets] and part.stored_bytes and part.target.kind != "lto":
+                wasted[each.member][part.target] += part.stored_bytes
+    findings = (
+        Finding(
+            UNREACHABLE,
+            "warning",
+            f"No GPU would load {size_text(sizes.total())} of {_spell(frozenset(sizes))}: "
+            "each one that could has a better image in the same object.",
+            "That only adds size.",
+            member,
+        )
+        for member, sizes in wasted.items()
+    )
+    return or_passed(findings, UNREACHABLE, "Some GPU loads each image.") if objects else []
+
+
+def found_targets(objects: Sequence[DeviceObject]) -> Targets:
+    return frozenset(target for each in objects for held in _held(each) for target in held)
+
+
+def _held(each: DeviceObject) -> dict[Targets, set[str]]:
+    # The device link turns LTO code into machine code, and its output is judged too.
+    lto = "sass" if each.relocatable else "lto"
+    groups: dict[Targets, set[str]] = defaultdict(set)
+    for targets, kernels in each.targets_by_kernels().items():
+        groups[frozenset(Target(lto, t.arch) if t.kind == "lto" else t for t in targets)] |= kernels
+    return groups
+
+
+def _unreadable_or_unlinked(contents: Binaries) -> Iterator[Finding]:
+    for member, reason in contents.inventory.damaged.items():
+        message = f"Its device code can't be read: {reason}."
+        yield Finding(CHECK, "failed", message, "Build it again.", member)
     for member, elf in contents.binaries.items():
-        if not elf.sections or matches(member, (*expect.prebuilt, _GRAFTED)):
-            continue
         if any(name.startswith("__cudaRegisterLinkedBinary") for name in elf.undefined):
             message = "It was compiled with -rdc=true, but never device-linked."
-            findings.append(Finding(CHECK, "failed", message, "Add the device link.", member))
-        try:
-            objects[member] = device_objects(elf.path)
-        except DamagedBinaryError as error:
-            message = f"Its device code can't be read: {error.message}."
-            findings.append(Finding(CHECK, "failed", message, "Build it again.", member))
-    every = [each for group in objects.values() for each in group]
-    found = _union(each.archs for each in every)
-    if not expect.archs:
-        message = f"No archs were requested. It holds {found or 'no device code'}."
-        return found, [*findings, Finding(CHECK, "not-checked", message)]
-    if not every and not findings:
-        findings.append(_no_device_code(expect.archs))
-    for member, group in objects.items():
-        findings += _compare(member, group, expect.archs)
-    return found, or_passed(findings, CHECK, f"Every object with kernels holds {expect.archs}.")
+            yield Finding(CHECK, "failed", message, "Add the device link.", member)
 
 
-def device_objects(path: Path) -> list[DeviceObject]:
-    """Sources without kernels and idle device links leave empty fatbins, which don't count."""
-    objects = [
-        DeviceObject(fatbin, kernels, fatbin.archs)
-        for fatbin in read_fatbins(path)
-        if (kernels := fatbin.some_kernels())
-        and not all(matches(name, _DEVICE_RUNTIME_KERNELS) for name in kernels)
-    ]
-    inputs = [each for each in objects if each.fatbin.relocatable]
-    return [_with_linked_archs(each, inputs) for each in objects]
-
-
-def _with_linked_archs(each: DeviceObject, inputs: list[DeviceObject]) -> DeviceObject:
-    if each.fatbin.relocatable:
-        # The device link turns LTO code into machine code, and its output is judged too.
-        return each._replace(archs=each.archs.union(ArchSet(each.fatbin.archs_of("lto"))))
-    # A device link writes no PTX. On a newer GPU, the driver links that of its inputs.
-    sources = [source.archs.ptx for source in inputs if source.kernels & each.kernels]
-    ptx = frozenset.intersection(*sources) if sources else frozenset()
-    return each._replace(archs=each.archs.union(ArchSet(ptx=ptx)))
-
-
-def _compare(member: str, objects: list[DeviceObject], wanted: ArchSet) -> Iterator[Finding]:
-    lacking: dict[ArchSet, set[str]] = defaultdict(set)
+def _against_request(
+    member: str, objects: list[DeviceObject], request: Request
+) -> Iterator[Finding]:
+    faults: dict[tuple[Targets, Targets, bool], set[str]] = defaultdict(set)
     for each in objects:
-        if wanted.minus(each.archs):
-            lacking[each.archs] |= each.kernels
-    for held, kernels in lacking.items():
+        groups = _held(each)
+        whole = frozenset().union(*groups)
+        for held, kernels in groups.items():
+            for name in kernels if request.wanted - held else ():
+                if lacking := request.lacking((member, name), held):
+                    faults[lacking, held, lacking <= whole].add(name)
+    for (lacking, held, others_have_it), kernels in faults.items():
         yield Finding(
             CHECK,
             "failed",
-            f"No {_spell(wanted.minus(held))} for {some_symbols(kernels)}: "
-            f"compiled for {held}, but {wanted} was requested.",
-            "Remove arch flags that the project sets itself, or declare the file as prebuilt.",
+            f"No {_spell(lacking)} for {some_symbols(kernels)}: compiled for {canonical(held)}, "
+            f"but {canonical(request.wanted)} was requested.",
+            "Its source has it for other kernels. Put `#if __CUDA_ARCH__` inside the kernel's "
+            "body, not around it."
+            if others_have_it
+            else "Remove arch flags that the project sets itself, limit the source's archs, or "
+            "declare the file as prebuilt.",
             member,
         )
-    if extra := _union(each.archs for each in objects).minus(wanted):
+    declared = (targets for limits in request.declared.values() for targets in limits)
+    if extra := found_targets(objects).difference(request.wanted, *declared):
         message = f"It also holds {_spell(extra)}, which was not requested."
         yield Finding(CHECK, "warning", message, "That only adds size.", member)
 
 
-def _no_device_code(wanted: ArchSet) -> Finding:
+def _against_each_other(member: str, objects: list[DeviceObject]) -> Iterator[Finding]:
+    groups: dict[Targets, set[str]] = defaultdict(set)
+    for each in objects:
+        for held, kernels in _held(each).items():
+            groups[held] |= kernels
+    every = frozenset().union(*groups)
+    for held, kernels in sorted(groups.items(), key=lambda item: -len(item[1])):
+        if held != every:
+            message = f"Only {canonical(held)} for {some_symbols(kernels)}."
+            yield Finding(CHECK, "warning", message, "Other kernels have other archs.", member)
+
+
+def _reached(each: DeviceObject) -> set[int]:
+    """The indexes of the images that some GPU, existing or to come, would be given."""
+    devices: set[Capability | str] = {*known_capabilities(), _FAR_FUTURE}
+    for _, arch in (part.target for part in each.parts):
+        if not isinstance(arch, Arch):
+            return set(range(len(each.parts)))  # a bundle holds each target once
+        devices.add(arch.capability)
+        if arch.major >= _FIRST_MAJOR_THAT_STILL_GROWS:
+            devices |= {(arch.major, 9), (arch.major + 1, 0)}
+    chosen = [chosen_part(each, device) for device in devices]
+    return {index for index, part in enumerate(each.parts) if any(part is one for one in chosen)}
+
+
+def _no_device_code(wanted: Targets) -> Finding:
     return Finding(
         CHECK,
         "failed",
-        f"The wheel has no kernels, but {wanted} was requested.",
+        f"The wheel has no kernels, but {canonical(wanted)} was requested.",
         "See whether setup.py adds its CUDA sources only when it sees a GPU, or hides compile "
         "errors. Many projects have a switch such as FORCE_CUDA=1.",
     )
 
 
-def _union(sets: Iterable[ArchSet]) -> ArchSet:
-    return functools.reduce(ArchSet.union, sets, ArchSet())
-
-
-def _spell(archs: ArchSet) -> str:
-    kinds = (("machine code", archs.sass), ("PTX", archs.ptx))
+def _spell(targets: Targets) -> str:
+    words = {"sass": "machine code", "ptx": "PTX", "lto": "LTO code", "gfx": "code"}
+    kinds = {word: sorted(t for t in targets if t.kind == kind) for kind, word in words.items()}
     return " or ".join(
-        f"{', '.join(map(str, sorted(members)))} {kind}" for kind, members in kinds if members
+        f"{', '.join(str(each.arch) for each in members)} {word}"
+        for word, members in kinds.items()
+        if members
     )

@@ -6,7 +6,7 @@ import posixpath
 
 from packaging.utils import canonicalize_name
 
-from kernelwright.wheel.contents import Contents
+from kernelwright.wheel.contents import Binaries, Contents
 from kernelwright.wheel.libraries import matches, nvidia_package, provider_of, stem_of
 from kernelwright.wheel.report import Expectations, Finding, Status, or_passed
 from kernelwright.wheel.run_paths import is_portable, reaches
@@ -21,7 +21,7 @@ _HARM_OF_A_COPY = {
 }
 
 
-def check_run_paths(contents: Contents, expect: Expectations) -> list[Finding]:
+def check_run_paths(contents: Binaries) -> list[Finding]:
     advice = "Only paths that start with $ORIGIN mean the same on another machine."
     findings = (
         Finding(RUN_PATHS, "failed", f"It looks for libraries in {entry!r}.", advice, member)
@@ -60,7 +60,7 @@ def check_bundled(contents: Contents, expect: Expectations) -> list[Finding]:
 def _needed_fault(contents: Contents, member: str, library: str) -> _Fault | None:
     if holders := contents.members_named(library):
         # A run path is inherited from whoever loaded the library.
-        loaders = [each for each in contents.binaries if member in contents.dependencies(each)]
+        loaders = contents.loaders(member)
         if any(
             reaches(contents, each, holder) for each in (member, *loaders) for holder in holders
         ):
@@ -73,9 +73,9 @@ def _needed_fault(contents: Contents, member: str, library: str) -> _Fault | Non
         return "failed", message, "Bundle it, or exclude it if another package provides it."
     if provider == "cuda":
         return _cuda_fault(contents, library)
-    if provider == "openmp" and not _has_torch(contents):
+    if provider in ("openmp", "rocm") and not _has_torch(contents):
         message = f"It needs {library}, which only torch or the system's packages provide."
-        return "warning", message, "Require torch."
+        return "warning", message, "Require torch, or say so in the project's instructions."
     return None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from packaging.tags import parse_tag
 from packaging.utils import canonicalize_name, canonicalize_version
 
-from kernelwright.wheel.archive import Archive, record_hash
+from kernelwright.wheel.archive import Archive
 from kernelwright.wheel.contents import Contents
 from kernelwright.wheel.report import Expectations, Finding, or_passed
 from kernelwright.wheel.stamp import labelled
@@ -84,5 +84,5 @@ def _record_faults(archive: Archive) -> Iterator[tuple[str, str]]:
         algorithm = hash_.partition("=")[0]
         if algorithm not in _STRONG_HASHES:
             yield name, "RECORD has no hash for it."
-        elif hash_ != record_hash(member.chunks(), algorithm) or size not in ("", str(member.size)):
+        elif hash_ != archive.hash_of(name, algorithm) or size not in ("", str(member.size)):
             yield name, "Its hash or size is not the one in RECORD."

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from packaging.tags import Tag
 
 from kernelwright.binary.elf import Elf
+from kernelwright.wheel.checks.axes import PYTHON_SYMBOL
 from kernelwright.wheel.contents import Contents
 from kernelwright.wheel.policy import TOO_NEW_ADVICE, policy_for
 from kernelwright.wheel.report import Expectations, Finding, or_passed
@@ -15,7 +16,6 @@ from kernelwright.wheel.report import Expectations, Finding, or_passed
 PLATFORM, PYTHON = "platform-tag", "python-tag"
 
 _VERSIONED_SUFFIX = re.compile(r"\.cpython-(\d+[a-z]*)-[^/]*\.so$")
-_PYTHON_SYMBOL = re.compile(r"_?Py[A-Z_]")
 
 
 def check_platform(contents: Contents, expect: Expectations) -> list[Finding]:
@@ -61,7 +61,7 @@ def _python_fault(contents: Contents, member: str, elf: Elf, tag: Tag) -> str | 
         fitting = (f"{stem}.cpython-{tag.abi.removeprefix('cp')}-", f"{stem}.abi3.")
         if not any(other.startswith(fitting) for other in contents.binaries):
             return f"Its name is for cp{suffix[1]} alone, but {promise}."
-    uses_python = not elf.is_program and any(map(_PYTHON_SYMBOL.match, elf.undefined))
+    uses_python = not elf.is_program and any(map(PYTHON_SYMBOL.match, elf.undefined))
     if uses_python and tag.abi == "none" and not tag.interpreter.startswith("cp"):
         return f"It calls CPython's C API, but {promise}."
     return None

@@ -10,33 +10,30 @@ from packaging.specifiers import SpecifierSet
 from kernelwright.record import BuildRecord
 from kernelwright.versions import Release, known_torches
 from kernelwright.wheel.contents import Contents
-from kernelwright.wheel.report import Expectations, Finding, or_passed, some_symbols
+from kernelwright.wheel.report import Finding, TorchChoice, or_passed, some_symbols
 
 CHECK = "torch-requirement"
 
 _PATCHES = (0, 1, 99)
 
 
-def check(contents: Contents, expect: Expectations) -> list[Finding]:
+def check(contents: Contents, torches: list[TorchChoice]) -> list[Finding]:
     passed = {
         "tied": "The binaries are tied to one torch release, and the metadata pins one.",
         "stable": "The binaries use only torch's stable ABI, and the metadata sets its floor.",
         "none": "The binaries don't use torch.",
     }
-    return or_passed(_faults(contents), CHECK, passed[contents.torch_use])
+    return or_passed(_faults(contents, torches), CHECK, passed[contents.torch_use])
 
 
-def _faults(contents: Contents) -> Iterator[Finding]:
+def _faults(contents: Contents, torches: list[TorchChoice]) -> Iterator[Finding]:
     use, record = contents.torch_use, contents.record
     if use == "none":
         return
     if record and record.torch_abi not in (use, "tied"):
         yield _wrong_claim(contents, record)
         return
-    specifier = SpecifierSet()
-    for requirement in contents.torch_requirements:
-        if not requirement.marker or requirement.marker.evaluate():
-            specifier &= requirement.specifier
+    specifier = contents.torch_specifier
     admitted = _admitted(specifier, record)
     said = f"requires torch{specifier}" if contents.torch_requirements else "doesn't require torch"
     if record and not specifier.contains(record.torch, prereleases=True):
@@ -47,14 +44,19 @@ def _faults(contents: Contents) -> Iterator[Finding]:
         yield _failed(message, f"Require torch=={pin}.*.")
     elif use == "stable" and record and record.torch_abi == "stable":
         floor = Release.of(record.stable_abi or record.torch)
-        if admitted[0] < floor:
+        if admitted and admitted[0] < floor:
             message = f"It needs the stable ABI of torch {floor}, but {said}."
             yield _failed(message, f"Require torch>={floor}.")
     elif use == "stable" and not contents.torch_requirements:
         yield _failed(f"It uses torch's stable ABI, but {said}.", "Require torch, with a floor.")
-    elif use == "stable" and not record:
+    elif use == "stable" and not record and not _has_oldest(torches):
         message = f"It {said}; with no build record, the floor that it needs is unknown."
         yield Finding(CHECK, "not-checked", message)
+
+
+def _has_oldest(torches: list[TorchChoice]) -> bool:
+    """Then the symbols were resolved in the release that the floor names."""
+    return bool(torches) and not torches[0].is_given and torches[0].exports is not None
 
 
 def _wrong_claim(contents: Contents, record: BuildRecord) -> Finding:

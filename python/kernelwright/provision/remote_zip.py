@@ -1,0 +1,66 @@
+"""A file on an HTTP server that can be read in parts, as zipfile needs."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import ssl
+import urllib.request
+from typing import Any
+
+_FIRST_WINDOW, _LARGEST_WINDOW = 1 << 18, 1 << 25
+_TIMEOUT_SECONDS = 180
+
+
+class RemoteFile(io.RawIOBase):
+    """Asks for ever larger ranges while it is read in order. Raises OSError without ranges."""
+
+    def __init__(self, url: str, certificates: str | None = None) -> None:
+        self._url = url
+        secure = url.startswith("https:")
+        self._context = ssl.create_default_context(cafile=certificates) if secure else None
+        self._position, self._window = 0, _FIRST_WINDOW
+        self._start, (self._held, self._size) = 0, self._get(0, 1)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("a position before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        end = self._start + len(self._held)
+        if not self._start <= self._position < end:
+            in_order = self._position == end
+            self._window = min(2 * self._window, _LARGEST_WINDOW) if in_order else _FIRST_WINDOW
+            length = min(self._window, self._size - self._position)
+            self._start, self._held = self._position, self._get(self._position, length)[0]
+        piece = memoryview(self._held)[self._position - self._start :][: len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def _get(self, start: int, length: int) -> tuple[bytes, int]:
+        """Those bytes, and the size of the whole file."""
+        wanted = f"{start}-{start + length - 1}"
+        request = urllib.request.Request(self._url, headers={"Range": f"bytes={wanted}"})
+        with urllib.request.urlopen(
+            request, timeout=_TIMEOUT_SECONDS, context=self._context
+        ) as response:
+            given = re.fullmatch(rf"bytes {wanted}/(\d+)", response.headers["Content-Range"] or "")
+            if not given:
+                raise OSError("the server doesn't serve ranges")
+            content: bytes = response.read(length)
+        if len(content) != length:
+            raise OSError("the server ended a range early")
+        return content, int(given[1])

@@ -1,0 +1,94 @@
+"""As much of torch as compiling and linking need: its headers, and a stub of each library."""
+
+from __future__ import annotations
+
+import functools
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kernelwright import process
+from kernelwright.binary.torch_exports import Library, TorchExports
+from kernelwright.cell import TorchSource
+from kernelwright.environment import Environment
+from kernelwright.errors import ProvisionError
+from kernelwright.files import write_atomically
+from kernelwright.provision import conda, uv
+from kernelwright.provision.store import Say, Slot
+from kernelwright.provision.torch_env import requirement_of, source_identity
+from kernelwright.provision.torch_exports import provision_exports
+from kernelwright.provision.wheel_parts import fetch_files, locate
+from kernelwright.toolchain.host import HostCompiler
+from kernelwright.toolchain.torch import TorchInstall, find_torch
+from kernelwright.versions import Release
+
+FULL_TORCH = "KERNELWRIGHT_FULL_TORCH"
+
+_WANTED = re.compile(
+    r"(torch|nvidia/\w+)/include/.*[^/]|torch/(version|utils/cpp_extension)\.py"
+    r"|torch/share/cmake/Torch/TorchConfig\.cmake|torch-[^/]+\.dist-info/METADATA"
+)
+_NO_IMPORT = f'raise ImportError("This build has only torch\'s headers. Set {FULL_TORCH}=1.")\n'
+_THREAD_LOCAL = 6
+_DOWNLOADS_AT_ONCE = 4
+
+
+def headers_slot(source: TorchSource, env: Environment) -> Slot:
+    place = conda.without_passwords(str(source.wheel or source.index or "the package index"))
+    return Slot.named(
+        env.home / "envs" / f"headers-torch-{source.release}",
+        source_identity(source),
+        f"the headers and link stubs of torch {source.version} from {place}",
+        "torch/lib/libtorch_cpu.so",
+    )
+
+
+def provision_headers(
+    python: Release, source: TorchSource, host: HostCompiler, env: Environment, say: Say
+) -> tuple[TorchInstall, list[str]]:
+    """Laid out as torch and its nvidia-* packages are when installed. It serves every Python."""
+    slot = headers_slot(source, env)
+
+    def install() -> tuple[str, ...]:
+        found = locate(requirement_of(source), python, env, index=source.index)
+        wheels = [each for each in found if each.name == "torch" or each.name.startswith("nvidia-")]
+        fetch = functools.partial(
+            fetch_files, is_wanted=_WANTED.fullmatch, folder=slot.folder, env=env
+        )
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(fetch, wheels))
+        write_atomically(slot.folder / "torch/__init__.py", _NO_IMPORT)
+        exports = provision_exports(source, python, env, say)
+        write_stubs(exports, slot.folder / "torch/lib", host, env)
+        return uv.installed_packages([slot.folder])
+
+    packages = slot.ensure(install, say)
+    torch = find_torch([slot.folder])
+    if torch is None:
+        raise ProvisionError(f"{slot.folder} holds no torch.", "Remove that folder and try again.")
+    return torch, packages
+
+
+def write_stubs(exports: TorchExports, folder: Path, host: HostCompiler, env: Environment) -> None:
+    """Each has the name, the symbols and the torch dependencies of the real library."""
+    for name in sorted(exports.libraries, key=lambda each: len(exports.loaded_with([each]))):
+        library, source = exports.libraries[name], folder / f"{name}.s"
+        write_atomically(source, _assembly(library))
+        needed = [folder / each for each in library.needed if (folder / each).exists()]
+        command: process.Command = [*host.cc, "-shared", "-nostdlib", "-s", f"-Wl,-soname,{name}"]
+        inputs: process.Command = [source, "-Wl,--no-as-needed", *needed]
+        process.capture([*command, *inputs, "-o", folder / name], env=env.variables)
+        source.unlink()
+
+
+def _assembly(library: Library) -> str:
+    lines = ['.section .note.GNU-stack,"",%progbits']
+    for name in sorted(library.exported):
+        kind = library.types.get(name)
+        # Those without a type, such as _end, are the linker's own.
+        if kind != 0 and re.fullmatch(r"[\w.$]+", name, re.ASCII):
+            section, word = (".text", "function") if kind is None else (".bss", "object")
+            if kind == _THREAD_LOCAL:
+                section, word = '.section .tbss,"awT",%nobits', "tls_object"
+            lines.append(f"{section}; .globl {name}; .type {name},%{word}; {name}: .zero 4")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,187 @@
+"""Checks that this wheel suits this machine, before its binaries are loaded.
+
+kernelwright copies this file into a package as _kernelwright_guard.py, with BUILD filled in. It
+uses only the standard library. KERNELWRIGHT_GUARD=0 turns it off.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import os
+import re
+import runpy
+import sys
+import warnings
+from typing import Any
+
+#: The project's name, this wheel's build, and the other builds of the same version.
+BUILD: dict[str, Any] = {}
+
+
+def check() -> None:
+    """For import time. Raises for a wrong torch, and warns of a GPU that the wheel can't use."""
+    check_torch()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if _is_off() or not BUILD["this"]["archs"] or visible in ("", "-1"):
+        return
+    gpus = _installed_gpus()
+    problems = [_gpu_problem(name, capability) for name, capability in gpus]
+    # NVML numbers GPUs in another order than CUDA, so it can't tell which ones were chosen.
+    if any(problems) and (visible is None or all(problems)):
+        warnings.warn(next(filter(None, problems)), RuntimeWarning, stacklevel=2)
+
+
+def check_torch() -> None:
+    """Raises ImportError unless the binaries load under the installed torch."""
+    this = BUILD["this"]
+    if _is_off() or _suits_torch(this):
+        return
+    version, cuda = _torch()
+    found = f"torch {version} " + (f"for CUDA {cuda}" if cuda else "without CUDA")
+    needed = f"torch{this['torch']}" + (f" for {this['needs']}" if this["needs"] else "")
+    advice = _other_wheel(
+        [each for each in BUILD["others"] if _suits_torch(each)] if version else []
+    )
+    raise ImportError(
+        f"{_name(this)} needs {needed}, but {found if version else 'no torch'} is installed.\n"
+        + (advice or f"Install {needed}, or build {BUILD['name']} from source.")
+    )
+
+
+def check_device(device: Any = None) -> None:
+    """For the first use of a GPU, as this initialises CUDA. Raises RuntimeError."""
+    if _is_off() or not BUILD["this"]["archs"]:
+        return
+    torch: Any = importlib.import_module("torch")
+    index = torch.device(device).index if isinstance(device, str) else device
+    index = getattr(index, "index", index)
+    _check_index(torch.cuda.current_device() if index is None else index)
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033 - the wheel may be for an older Python
+def _check_index(index: int) -> None:
+    cuda = sys.modules["torch"].cuda
+    problem = _gpu_problem(cuda.get_device_name(index), cuda.get_device_capability(index))
+    if problem:
+        raise RuntimeError(problem)
+
+
+def _is_off() -> bool:
+    return os.environ.get("KERNELWRIGHT_GUARD", "").lower() in ("0", "false", "no", "off")
+
+
+def _name(build: dict[str, Any]) -> str:
+    return f"{BUILD['name']} {build['version']}"
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+
+
+def _torch() -> tuple[str | None, str | None]:
+    """Its version and its CUDA's. It isn't imported, as a package may want to prepare that."""
+    facts = getattr(sys.modules.get("torch.version"), "__dict__", None)
+    if facts is None:
+        spec = importlib.util.find_spec("torch")
+        file = (
+            os.path.join(os.path.dirname(spec.origin), "version.py") if spec and spec.origin else ""
+        )
+        facts = runpy.run_path(file) if os.path.isfile(file) else {}
+    return facts.get("__version__"), facts.get("cuda")
+
+
+def _suits_torch(build: dict[str, Any]) -> bool:
+    """`torch` is like ==2.11.* or >=2.10, and `needs` like "CUDA 13", "CUDA" or nothing."""
+    wanted, needs = build["torch"], build["needs"]
+    if not wanted:
+        return True
+    version, cuda = _torch()
+    if not version or (needs and not (cuda and needs in ("CUDA", f"CUDA {_release(cuda)[0]}"))):
+        return False
+    if wanted.startswith(">="):
+        return _release(version) >= _release(wanted)
+    if wanted.endswith(".*"):
+        return _release(version) == _release(wanted)
+    return bool(version.partition("+")[0] == wanted[2:])
+
+
+def _gpu_problem(name: str, capability: tuple[int, int]) -> str | None:
+    this, driver = BUILD["this"], _driver()
+    reason = _why_not(this, capability, driver)
+    if not reason:
+        return None
+    others = [each for each in BUILD["others"] if _suits_torch(each)]
+    advice = _other_wheel([each for each in others if not _why_not(each, capability, driver)])
+    gpu = "{}.{}".format(*capability)
+    remedy = f"build {BUILD['name']} from source with TORCH_CUDA_ARCH_LIST={gpu}."
+    fallback = f"Update the driver, or {remedy}" if "driver" in reason else f"To use it, {remedy}"
+    return f"{_name(this)} can't run on {name} (capability {gpu}): {reason}.\n{advice or fallback}"
+
+
+def _why_not(
+    build: dict[str, Any], device: tuple[int, int], driver: tuple[int, int] | None
+) -> str | None:
+    native = ptx = False
+    for major, minor, suffix, form in re.findall(r"(\d+)\.(\d)([af]?)([-+]?)", build["archs"]):
+        arch = (int(major), int(minor))
+        fits = device == arch if suffix == "a" else device[0] == arch[0] and device >= arch
+        native = native or (fits and form != "-")
+        ptx = ptx or (bool(form) and (fits if suffix else device >= arch))
+    if not native and not ptx:
+        return f"it has code for {build['archs'] or 'no GPU'}"
+    toolkit = _release(build["cuda"])
+    if driver and driver < (toolkit[:1] if native else toolkit):
+        code = "it" if native else "only its PTX suits this GPU, and that"
+        needed = toolkit[0] if native else build["cuda"]
+        return "{} needs a driver for CUDA {}, but this one stops at {}.{}".format(
+            code, needed, *driver
+        )
+    return None
+
+
+def _other_wheel(builds: list[dict[str, Any]]) -> str:
+    """The one most like this: for the same archs if possible, and for a GPU."""
+    if not builds:
+        return ""
+    best = max(builds, key=lambda b: (b["archs"] == BUILD["this"]["archs"], bool(b["archs"])))
+    return f'Install this build instead: pip install "{BUILD["name"]}=={best["version"]}"'
+
+
+def _driver() -> tuple[int, int] | None:
+    """The newest CUDA that it supports. Asking doesn't initialise it."""
+    number = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    except (OSError, AttributeError):
+        return None
+    return (number.value // 1000, number.value % 1000 // 10) if number.value else None
+
+
+def _installed_gpus() -> list[tuple[str, tuple[int, int]]]:
+    """From NVML, which leaves CUDA alone, so that the process can still fork."""
+    found = []
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2():
+            return []
+        count, major, minor, handle = (
+            ctypes.c_uint(),
+            ctypes.c_int(),
+            ctypes.c_int(),
+            ctypes.c_void_p(),
+        )
+        name, at = ctypes.create_string_buffer(96), ctypes.byref
+        nvml.nvmlDeviceGetCount_v2(at(count))
+        for index in range(count.value):
+            if not (
+                nvml.nvmlDeviceGetHandleByIndex_v2(index, at(handle))
+                or nvml.nvmlDeviceGetName(handle, name, len(name))
+                or nvml.nvmlDeviceGetCudaComputeCapability(handle, at(major), at(minor))
+            ):
+                found.append((name.value.decode(errors="replace"), (major.value, minor.value)))
+        nvml.nvmlShutdown()
+    except (OSError, AttributeError):
+        return []
+    return found
