@@ -27,9 +27,7 @@ def add_workflow(folder: Path, say: Callable[[str], None]) -> None:
     if create(top / WORKFLOW_PATH, text, say):
         say("It needs a runner labelled `gpu`, or another label in the variable GPU_RUNNER.")
         if is_local:
-            say(
-                "A runner can't reach this copy of kernelwright: set KERNELWRIGHT in it to a git URL."
-            )
+            say("A runner can't reach this kernelwright: set KERNELWRIGHT there to a git URL.")
 
 
 def _from_top(path: Path, top: Path) -> str:

@@ -11,6 +11,7 @@ from kernelwright.cell import Cell
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, ProvisionError
+from kernelwright.pipeline.companions import project_of
 from kernelwright.pipeline.declared import build_requirements
 from kernelwright.pipeline.planning import Project
 from kernelwright.provision import conda, uv
@@ -32,7 +33,10 @@ def resolve_lock(
 ) -> Lock:
     if any(cell.system for cell in cells):
         raise ConfigError("System mode installs nothing, so there is nothing to lock.")
-    requirements = build_requirements(project.root, project.config)
+    projects = [project_of(cell, project) for cell in cells]  # companions share the entries
+    requirements = sorted(
+        {text for each in projects for text in build_requirements(each.root, each.config)}
+    )
     python: dict[str, list[PythonPackage]] = {}
     for cell in cells:
         torch, build_tools, wheel_tools = python_entries(cell)

@@ -30,6 +30,11 @@ from kernelwright.release.parts import Built, Parts, SelfCheck, Source, save
 from kernelwright.release.relabel import relabel
 from kernelwright.wheel.stamp import labelled
 
+_MIND_THE_SDIST = (
+    "A release is built from the sdist. If the checkout builds, add what the sdist lacks to "
+    "MANIFEST.in."
+)
+
 
 def groups_of(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
     """Cells with one toolkit and torch share their downloads and their compiles."""
@@ -98,7 +103,7 @@ class Steps:
             for outcome in outcomes:
                 if outcome.entry:
                     self._keep(outcome.cell, entries[outcome.cell.id], run, source)
-        _require_success(outcomes, run.dist)
+        _require_success(outcomes, run.dist, _MIND_THE_SDIST)
 
     def self_check(self) -> None:
         """Compile one cell for one arch both ways. Its wheel is not kept."""
@@ -183,17 +188,13 @@ def _identity(files: sdist.Files) -> tuple[str, Version]:
         raise BuildError("The sdist's PKG-INFO names no valid version.") from None
 
 
-def _require_success(outcomes: Sequence[Outcome], dist: Dist) -> None:
+def _require_success(outcomes: Sequence[Outcome], dist: Dist, advice: str = "") -> None:
     failures = [
         f"{each.cell.id}: {each.error}\nFull log: {dist.log_of(each.cell.id)}"
         for each in outcomes
         if each.error
     ]
     if failures:
-        error = KernelwrightError(
-            "\n\n".join(failures),
-            "A release is built from the sdist. If the checkout builds, add what the sdist lacks "
-            "to MANIFEST.in.",
-        )
+        error = KernelwrightError("\n\n".join(failures), advice)
         error.exit_status = max(each.error.exit_status for each in outcomes if each.error)
         raise error

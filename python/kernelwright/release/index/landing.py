@@ -67,9 +67,21 @@ def _identity(entry: Listed) -> dict[str, Any]:
 
 
 def _gpus(entries: Sequence[Listed]) -> list[tuple[Release, str]]:
-    named = {Release.of(capability): names for capability, names in table("cards").items()}
+    named = {Release.of(gpu): _examples(names) for gpu, names in table("gpus")["nvidia"].items()}
     built = (arch for each in entries for arch in ArchSet.from_canonical(each.archs).archs)
     return sorted(({Release(*arch.capability): "" for arch in built} | named).items())
+
+
+def _examples(names: str) -> str:
+    """Two data centre cards and a desktop series, where there are such."""
+    cards = names.split(", ")
+    series = re.search(r"RTX \d\d", names)
+    return ", ".join(
+        [
+            *(each for each in cards[:2] if "RTX" not in each),
+            *([f"{series[0]}xx"] if series else []),
+        ]
+    )
 
 
 def _accepts(entry: Listed, torch: Release) -> bool:

@@ -1,0 +1,81 @@
+"""The lock file, resolved against the real indexes, and what a locked build refuses."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from kernelwright.errors import ProvisionError
+from kernelwright.pipeline.planning import Choices, Project, plan_matrix
+from kernelwright.provision import provision_wheel_tools
+from kernelwright.provision.lock_file import read_lock, under_lock
+from kernelwright.provision.pins import LOCK_NAME
+
+
+@pytest.fixture(scope="module")
+def locked_once(cli, tmp_path_factory):
+    root = tmp_path_factory.mktemp("locked") / "tiny"
+    shutil.copytree(Path(__file__).parents[1] / "projects/tiny", root)
+    (root / "kernelwright.toml").write_text('targets = [{ cuda = "13.0" }]\narchs = "9.0"\n')
+    cli("lock", root)
+    return root
+
+
+@pytest.fixture
+def locked(locked_once, tmp_path):
+    """A copy of that project, in whose lock file one package's line is rewritten."""
+
+    def copy(package=None, rewrite=None):
+        root = shutil.copytree(locked_once, tmp_path / "tiny")
+        if package:
+            line = re.compile(rf'^  {{ name = "{package}".*\n', re.MULTILINE)
+            text, count = line.subn(lambda m: rewrite(m[0]), (root / LOCK_NAME).read_text())
+            assert count
+            (root / LOCK_NAME).write_text(text)
+        return root
+
+    return copy
+
+
+def other_hash(line):
+    return re.sub("[0-9a-f]{64}", "0" * 64, line)
+
+
+def test_it_has_every_package_and_no_address(locked_once):
+    lock, text = read_lock(locked_once), (locked_once / LOCK_NAME).read_text()
+    packages = [each for rows in (*lock.conda.values(), *lock.python.values()) for each in rows]
+    wanted = {"cuda-nvcc-impl", "sysroot_linux-64", "python", "torch", "ninja", "auditwheel"}
+    assert wanted <= {each.name for each in packages}
+    assert all(each.sha256 for each in packages)
+    assert not re.search(r"://|\.(org|com)\b", text)
+    assert lock.text() == text
+
+
+def test_a_cell_that_it_lacks_is_refused(locked, cli):
+    done = cli("build", locked(), "--cuda", "12.8", status=2)
+    assert "has no entry for torch-2.10.0-cuda12.8" in done.stderr
+
+
+def test_a_toolchain_package_with_another_hash_is_refused(locked, cli):
+    done = cli("build", locked("gcc_impl_linux-64", other_hash), status=1)
+    assert f"lacks a package with the version and hash in {LOCK_NAME}" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "message"),
+    [(other_hash, "Hash mismatch"), (lambda line: "", "does not admit pyelftools")],
+    ids=["another-hash", "not-listed"],
+)
+def test_a_python_package_is_refused(locked, environment, rewrite, message):
+    root = locked("pyelftools", rewrite)
+    (cell,) = plan_matrix(Project.at(root), Choices(), environment).cells
+    with pytest.raises(ProvisionError, match=message):
+        provision_wheel_tools(under_lock(root, cell, environment), print)
+
+
+@pytest.mark.slow
+def test_a_locked_build_gives_a_verified_wheel(locked, cli):
+    root = locked()
+    cli("build", root, KERNELWRIGHT_LOCKED=1)
+    assert len(list(root.glob("dist/*/*.whl"))) == 1

@@ -1,0 +1,163 @@
+"""`nox -s release` on a tiny project, and what a release refuses."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from kernelwright.files import sha256_of
+
+TINY = Path(__file__).parents[1] / "projects/tiny"
+SETTINGS = 'targets = [{ cuda = "13.0" }]\npypi-cell = "cu130"\n[archs]\ndefault = "9.0"\n'
+WHEEL = "tiny_ops-1.0+cu130-cp310-abi3-manylinux_2_28_x86_64.whl"
+PART = "build/release/wheels/cu130-default"
+
+
+def git(root, *commands):
+    for command in commands:
+        words = ["git", "-c", "user.name=t", "-c", "user.email=t@t", *command.split()]
+        subprocess.run(words, cwd=root, check=True, capture_output=True)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.fixture(scope="module")
+def released_once(cli, environment, tmp_path_factory):
+    root = shutil.copytree(TINY, tmp_path_factory.mktemp("released") / "tiny")
+    (root / "kernelwright.toml").write_text(SETTINGS)
+    cli("init", root)
+    git(root, "init", "add .", "commit -m Start", "tag v1.0")
+    command = [sys.executable, "-B", "-m", "nox", "--script-mode=none", "-s", "release"]
+    subprocess.run(
+        command, cwd=root, env={**environment.variables, "CUDA_VISIBLE_DEVICES": ""}, check=True
+    )
+    return root
+
+
+@pytest.fixture
+def root(released_once, tmp_path):
+    return shutil.copytree(released_once, tmp_path / "tiny", symlinks=True)
+
+
+def test_the_release_has_all_its_files(released_once, cli, tmp_path):
+    out = released_once / "release"
+    subprocess.run(["sha256sum", "--check", "--quiet", "SHA256SUMS"], cwd=out, check=True)
+    manifest = json.loads((out / "release.json").read_text())
+    assert (manifest["tag"], manifest["self_check"]["archs"]) == ("v1.0", "9.0")
+    assert [(each["file"], each["gpu_tests"]) for each in manifest["wheels"]] == [(WHEEL, [])]
+    with tarfile.open(out / manifest["sdist"]["file"]) as sdist:
+        assert {"tiny_ops-1.0/csrc/step.h", "tiny_ops-1.0/kernelwright.toml"} < {*sdist.getnames()}
+
+    sbom = json.loads((out / f"{WHEEL}.cdx.json").read_text())
+    assert sbom["metadata"]["component"]["hashes"][0]["content"] == sha256_of(out / WHEEL)
+    assert "tiny_ops/_C.abi3.so" in [each["name"] for each in sbom["components"]]
+    assert "cuda-nvcc-impl" in [each["name"] for each in sbom["formulation"][0]["components"]]
+
+    plain = WHEEL.replace("+cu130", "")
+    assert {each.name for each in (out / "pypi").iterdir()} == {plain, "tiny_ops-1.0.tar.gz"}
+    cli("verify", out / "pypi" / plain, "--archs", "9.0")
+    cli("index", out, "--out", tmp_path)
+    assert sha256_of(tmp_path / "cu130/tiny-ops" / WHEEL) == sha256_of(out / WHEEL)
+
+
+def test_the_self_check_compared_the_kernels(released_once):
+    log = released_once / "build/release/work/self-check/dist/logs/cu130-default.log"
+    assert "2 kernels and" in log.read_text()
+
+
+def test_a_cold_build_in_another_folder_gives_the_same_bytes(released_once, cli, tmp_path):
+    git(tmp_path, f"clone {released_once} elsewhere")
+    steps = ("--step", "sdist", "--step", "build")
+    done = cli("release", tmp_path / "elsewhere", *steps, KERNELWRIGHT_CACHE_DIR=tmp_path / "cold")
+    assert "not compiled before" in done.stdout
+    for name in (f"{PART}/{WHEEL}", "build/release/source/tiny_ops-1.0.tar.gz"):
+        assert sha256_of(tmp_path / "elsewhere" / name) == sha256_of(released_once / name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cuda", ["12.8", "13.0"])
+@pytest.mark.parametrize("name", ["tiny", "classic"])
+def test_two_cold_builds_are_equal(project, cli, tmp_path, name, cuda):
+    digests = set()
+    for folder in ("one", "deeper/an other"):
+        root, cache = project(name, folder=folder), tmp_path / f"cache-{len(folder)}"
+        axes = ("--cuda", cuda, "--python", "3.12", "--archs", "9.0+PTX")
+        cli("build", root, *axes, KERNELWRIGHT_CACHE_DIR=cache)
+        (wheel,) = root.glob("dist/*/*.whl")
+        digests.add(sha256_of(wheel))
+    assert len(digests) == 1
+
+
+def test_a_nightly_needs_no_tag_and_names_its_commit(root, cli):
+    git(root, "commit --allow-empty -m More")
+    cli("release", root, "--nightly", CUDA_VISIBLE_DEVICES="")
+    manifest = json.loads((root / "release/release.json").read_text())
+    (wheel,) = (root / "release").glob("*.whl")
+    version = wheel.name.split("-")[1]
+    assert version.startswith("1.0.post1.dev")
+    assert version.endswith(f"+cu130.g{manifest['commit'][:9]}")
+    assert (manifest["tag"], manifest["sdist"], manifest["pypi"]) == (None, None, [])
+    with zipfile.ZipFile(wheel) as archive:
+        assert (
+            f"Version: {version}\n"
+            in archive.read(f"tiny_ops-{version}.dist-info/METADATA").decode()
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda root: (root / "csrc/step.h").write_text(""), "Not committed: csrc/step.h"),
+        (lambda root: (root / "csrc/new.cu").touch(), "Not committed: csrc/new.cu"),
+        (lambda root: git(root, "tag -d v1.0"), "has no tag"),
+        (lambda root: git(root, "tag -d v1.0", "tag v1.1"), "version is 1.0, but"),
+        (lambda root: shutil.rmtree(root / ".git"), "made from a git commit"),
+        (lambda root: (root / "release/notes.txt").touch(), "holds notes.txt"),
+    ],
+    ids=["changed", "untracked", "no-tag", "other-tag", "no-git", "foreign-file"],
+)
+def test_it_does_not_start(root, cli, change, message):
+    change(root)
+    assert message in cli("release", root, status=2).stderr
+
+
+def fail_on_a_gpu(root):
+    result = {"sha256": sha256_of(root / PART / WHEEL), "gpu": "L4", "passed": False}
+    (root / PART).with_name("gpu-tests.json").write_text(json.dumps({"results": [result]}))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda root: shutil.rmtree(root / PART), "cu130-default: it was not built"),
+        (lambda root: (root / PART / WHEEL).write_text(""), "has changed since it was verified"),
+        (lambda root: edit_json(root / PART / "built.json", source="0"), "from another sdist"),
+        (lambda root: (root / PART).with_name("self-check.json").unlink(), "self-check has not"),
+        (fail_on_a_gpu, "failed on L4"),
+        (lambda root: None, "none of these wheels has passed on a GPU"),
+    ],
+    ids=["missing", "changed", "other-sdist", "no-self-check", "failed", "untested"],
+)
+def test_an_incomplete_set_leaves_the_last_release_alone(root, cli, change, message):
+    change(root)
+    assert message in cli("release", root, "--step", "assemble", "--require-gpu", status=1).stderr
+    subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=root / "release", check=True)
+
+
+def test_parts_of_another_commit_are_refused(root, cli):
+    git(root, "commit --allow-empty -m More")
+    assert "is checked out" in cli("release", root, "--step", "build", status=2).stderr
+
+
+def test_a_wheel_over_the_size_limit_is_named_with_its_archs(root, cli):
+    git(root, "update-index --assume-unchanged kernelwright.toml")  # saves a second release
+    (root / "kernelwright.toml").write_text(f'pypi-size-limit = "1K"\n{SETTINGS}')
+    done = cli("release", root, "--step", "assemble", status=1)
+    assert "the limit for PyPI is 1.0 KiB.\n  9.0" in done.stderr

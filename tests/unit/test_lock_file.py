@@ -1,0 +1,50 @@
+import contextlib
+import random
+
+import pytest
+
+from kernelwright.errors import ConfigError
+from kernelwright.provision.lock_file import Lock, read_lock
+from kernelwright.provision.pins import LOCK_NAME, CondaPackage, PythonPackage
+
+LOCK = Lock(
+    "linux-64",
+    {"gcc-12/old-runtime": [CondaPackage("_libgcc_mutex", "0.1", "conda_forge", "a" * 64)]},
+    {"wheel-tools": [PythonPackage("torch", "2.11.0+cu130", ("b" * 64, "c" * 64))]},
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_it_reads_what_it_wrote(tmp_path, encoding):
+    (tmp_path / LOCK_NAME).write_bytes(LOCK.text().replace("\n", "\r\n").encode(encoding))
+    assert read_lock(tmp_path) == LOCK
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format = 1", "format = 2", "newer kernelwright"),
+        ('"torch"', '"--index-url"', "not a name"),
+        ("gcc-12/old", "gcc-12/../old", "not a name"),
+        ("a" * 64, "a" * 63, "not a SHA-256"),
+        ("[python]", "[other]", "'python' is missing"),
+    ],
+)
+def test_damage_is_named(tmp_path, old, new, message):
+    (tmp_path / LOCK_NAME).write_text(LOCK.text().replace(old, new))
+    with pytest.raises(ConfigError, match=message):
+        read_lock(tmp_path)
+
+
+def test_any_edit_is_refused_or_survives_a_round_trip(tmp_path):
+    dice, text, path = random.Random(8), LOCK.text(), tmp_path / LOCK_NAME
+    for _ in range(400):
+        start = dice.randrange(len(text))
+        piece = dice.choice(["", '"', "[]", "1", "{}", "\n", "é", " x = 1,"])
+        path.write_text(text[:start] + piece + text[start + dice.randrange(12) :], "utf-8")
+        lock = None
+        with contextlib.suppress(ConfigError):
+            lock = read_lock(tmp_path)
+        if lock:
+            path.write_text(lock.text())
+            assert read_lock(tmp_path) == lock
