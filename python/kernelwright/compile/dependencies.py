@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.compile.conditions import Words, words_of
+from kernelwright.compile.own_files import files_under, headers_near
 from kernelwright.config.switches import Switches
 from kernelwright.errors import InputError, ToolchainError
 
@@ -47,6 +49,33 @@ class Dependency:
     @property
     def all_places(self) -> tuple[str | Dependency, ...]:
         return (self.places,) if isinstance(self.places, str) else tuple(self.places)
+
+    def vendored_files(self, project: Path) -> Iterator[Path]:
+        """What a build reads of the copies inside the project, of this and of all that it needs."""
+        others = [*self.needs, *(each for each in self.all_places if isinstance(each, Dependency))]
+        for other in others:
+            yield from other.vendored_files(project)
+        for root in self._vendored_roots(project):
+            yield root / self.marker
+            for folder in words_of(self.include_dirs, f"{self.name}: include_dirs"):
+                yield from files_under(root / self._shown(folder))
+            for pattern in words_of(self.sources, f"{self.name}: sources"):
+                sources = list(root.glob(pattern))
+                yield from (*sources, *headers_near(sources, (), root))
+
+    def _shown(self, include_dir: str) -> str:
+        return os.path.dirname(self.marker) if self.isolated else include_dir
+
+    def _vendored_roots(self, project: Path) -> list[Path]:
+        folders = [
+            folder
+            for place in self.all_places
+            for folder in (
+                [project / place] if isinstance(place, str) else place._vendored_roots(project)
+            )
+        ]
+        roots = filter(None, (_root_in(folder, self) for folder in folders))
+        return [root for root in roots if root.is_relative_to(project)]
 
 
 class Found(NamedTuple):
@@ -132,7 +161,9 @@ def require_name(name: str, what: str) -> None:
 def _root_in(folder: Path, dependency: Dependency) -> Path | None:
     below = words_of(dependency.subfolders, f"{dependency.name}: subfolders")
     roots = (folder, *(folder / each for each in below))
-    return next((root.resolve() for root in roots if (root / dependency.marker).is_file()), None)
+    return next(
+        (Path(os.path.normpath(it)) for it in roots if (it / dependency.marker).is_file()), None
+    )
 
 
 CUTLASS = Dependency(

@@ -10,6 +10,7 @@ from kernelwright.compile.adjust import ARCH_OPTIONS
 from kernelwright.compile.command_line import read_gcc, read_nvcc
 from kernelwright.compile.library import DEVICE_SUFFIXES, OLDEST_PYTHON, Library, Site
 from kernelwright.errors import InputError
+from kernelwright.files import digest
 from kernelwright.versions import cxx_std_of
 
 Macro = tuple[str, str | None]
@@ -24,6 +25,8 @@ _TORCH_NVCC_FLAGS = (
 _TORCH_HIPCC_FLAGS = ("-D__HIP_NO_HALF_OPERATORS__=1", "-D__HIP_NO_HALF_CONVERSIONS__=1")
 _DRAFT_STANDARDS = {"0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "98": 0, "03": 3}
 _USUAL_STANDARD = 17
+# nvcc splits a macro at commas, and hands it to a shell between double quotes.
+_MANGLED = re.compile(r"[,$`\\]")
 
 
 def compile_command(source: Path, library: Library, site: Site) -> list[str]:
@@ -37,13 +40,25 @@ def compile_command(source: Path, library: Library, site: Site) -> list[str]:
         return [str(site.shims / "hipcc"), "-fPIC", *common, *_hipcc_flags(source, library, site)]
     if source.suffix in DEVICE_SUFFIXES:
         nvcc = str(site.shims / "nvcc")
-        return [nvcc, *map(_for_nvcc, common), *_nvcc_flags(source, library, site)]
+        plain = [flag for flag in common if not (flag.startswith("-D") and _MANGLED.search(flag))]
+        headers = [word for path in macro_header(library, site) for word in ("-include", str(path))]
+        return [nvcc, *plain, *headers, *_nvcc_flags(source, library, site)]
     own = [*library.cxx_flags, *library.options_of(source).flags]
     if source.suffix == ".c":
         own = [flag for flag in own if not re.match(r"-std=\w+\+\+", flag)]
         return [str(site.shims / "gcc"), "-fPIC", "-DNDEBUG", *common, *own]
     standard = _standard(read_gcc(own).last("-std"), library, site)
     return [str(site.shims / "g++"), "-fPIC", "-DNDEBUG", *common, *standard, *own]
+
+
+def macro_header(library: Library, site: Site) -> dict[Path, str]:
+    """The file, if one is needed, with the macros that can't be on nvcc's command line."""
+    text = "".join(
+        f"#define {name} {1 if value is None else value}\n"
+        for name, value in library.macros
+        if _MANGLED.search(f"{name}={value}")
+    )
+    return {site.folder / library.name / f"macros.{digest(text)[:8]}.h": text} if text else {}
 
 
 def _preprocessor_flags(library: Library, site: Site) -> list[str]:
@@ -83,11 +98,6 @@ def _macros(library: Library, site: Site) -> list[Macro]:
     if library.limited_api:
         macros.append(("Py_LIMITED_API", "0x{:02x}{:02x}0000".format(*OLDEST_PYTHON)))
     return macros
-
-
-def _for_nvcc(flag: str) -> str:
-    """nvcc splits a macro at its commas, unless they are escaped."""
-    return flag.replace(",", r"\,") if flag.startswith("-D") else flag
 
 
 def _nvcc_flags(source: Path, library: Library, site: Site) -> list[str]:

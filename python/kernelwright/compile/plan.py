@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelwright.compile.flags import compile_command
+from kernelwright.compile.flags import compile_command, macro_header
 from kernelwright.compile.graph import Action
 from kernelwright.compile.library import Library, Site, SourceOptions
 from kernelwright.errors import InputError, ToolchainError
@@ -52,6 +52,7 @@ def plan_libraries(libraries: Sequence[Library], site: Site) -> Plan:
         if library.kind == "torch":
             sources.append(site.folder / library.name / "empty_module.c")
             plan.generated[sources[-1]] = _EMPTY_MODULE.format(name=library.short_name)
+        plan.generated |= macro_header(library, site)
         compiles = [_compile(source, library, site) for source in sources]
         for name, headers in library.isolated_headers.items():
             plan.links[site.folder_showing(headers) / name] = headers

@@ -136,12 +136,16 @@ class Compiled(Declared):
         )
 
     def _inputs(self) -> list[Path]:
-        sources, folders = _absolute(self.sources), _absolute(self.include_dirs)
-        for group in self.group().walk():
-            places = [place for each in group.dependencies for place in each.all_places]
-            folders += _absolute(place for place in places if isinstance(place, str))
-        folders = [folder for folder in folders if folder.is_relative_to(Path.cwd())]
-        return [*sources, *_absolute(self.depends), *headers_near(sources, folders, Path.cwd())]
+        here, sources = Path.cwd(), _absolute(self.sources)
+        folders = [each for each in _absolute(self.include_dirs) if each.is_relative_to(here)]
+        dependencies = [each for group in self.group().walk() for each in group.dependencies]
+        vendored = [file for each in dependencies for file in each.vendored_files(here)]
+        return [
+            *sources,
+            *_absolute(self.depends),
+            *headers_near(sources, folders, here),
+            *vendored,
+        ]
 
     def _stable_release(self, name: str, version: object) -> Release | None:
         if version is None:

@@ -1,0 +1,1 @@
+extern "C" int from_b() { return 2; }

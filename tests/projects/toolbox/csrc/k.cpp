@@ -1,0 +1,3 @@
+#include <scale.h>
+
+extern "C" int from_k_cpp() { return scaled(2); }

@@ -1,0 +1,1 @@
+__global__ void on_hopper() { asm volatile("wgmma.fence.sync.aligned;"); }

@@ -1,0 +1,1 @@
+constexpr int kAnswer = 42;
