@@ -35,7 +35,9 @@ def register(interpreter: Callable[[nox.Session], str] | None = None) -> None:
     """
     root = Path(sys._getframe(1).f_globals.get("__file__", "noxfile.py")).resolve().parent
     try:
-        matrix = plan_matrix(Project.at(root), Choices(), Environment.current())
+        # Sessions are listed before nox reads its arguments, and this option adds some.
+        choices = Choices(companions=_values_of("--companion", sys.argv))
+        matrix = plan_matrix(Project.at(root), choices, Environment.current())
         require_cells(matrix)
     except KernelwrightError as error:
         _register_failure(error)
@@ -56,7 +58,7 @@ def _register_build(
     @nox.parametrize("cell", [nox.param(cell.id, id=cell.id, tags=_tags(cell)) for cell in cells])
     def build(session: nox.Session, cell: str) -> None:
         """Build, repair and verify this cell's wheel."""
-        dist = Dist(root / (_value_of("--out", session.posargs) or "dist"))
+        dist = Dist(root / ["dist", *_values_of("--out", session.posargs)][-1])
         if not built:
             atexit.register(lambda: print(f"\n{summary(dist, built)}"))
         built.append(cell)
@@ -105,8 +107,8 @@ def _tags(cell: Cell) -> list[str]:
     return [f"cu{cell.cuda.major}", *cell.tags]
 
 
-def _value_of(option: str, words: list[str]) -> str | None:
+def _values_of(option: str, words: list[str]) -> list[str]:
     split = [
         part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])
     ]
-    return next((value for name, value in itertools.pairwise(split) if name == option), None)
+    return [value for name, value in itertools.pairwise(split) if name == option]

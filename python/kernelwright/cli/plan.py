@@ -22,12 +22,17 @@ def add_commands(commands: Commands) -> None:
 
 def plan(options: argparse.Namespace, env: Environment) -> None:
     from kernelwright.provision import missing_downloads
+    from kernelwright.provision.lock_file import under_lock
 
-    _, matrix = planned(options, env)
+    project, matrix = planned(options, env)
     require_cells(matrix)
     cells = [_facts(cell) for cell in matrix.cells]
     downloads = list(
-        dict.fromkeys(each for cell in matrix.cells for each in missing_downloads(cell, env))
+        dict.fromkeys(
+            each
+            for cell in matrix.cells
+            for each in missing_downloads(cell, under_lock(project.root, cell, env))
+        )
     )
     if options.json:
         dropped = [each._asdict() for each in matrix.dropped]

@@ -18,13 +18,14 @@ from kernelwright.compile.upkeep import prune_if_due, size_cap
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, KernelwrightError
 from kernelwright.files import write_json
+from kernelwright.pipeline.companions import project_of, sources_of
 from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
 from kernelwright.pipeline.declared import build_requirements
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.finishing import finish
 from kernelwright.pipeline.log import CellLog
 from kernelwright.pipeline.planning import Project
-from kernelwright.pipeline.sources import Sources, read_sources
+from kernelwright.pipeline.sources import Sources
 from kernelwright.pipeline.tools import Tools, probe, tools_for
 from kernelwright.pipeline.unchanged import Memory, outside_of
 from kernelwright.pipeline.workspace import Workspace, workspace
@@ -57,14 +58,19 @@ class Run:
         limits = machine_limits(self.env)
         size_cap(self.env)  # a wrong value is refused before the work, not after it
         self.dist.prepare()
-        sources = self._sources()
+        projects = {cell.id: project_of(cell, self.project) for cell in cells}
+        by_root = {each.root: each for each in projects.values()}
+        sources = {root: self._sources(each) for root, each in by_root.items()}
         at_once = max(
             1, min(limits.cores, 2 + limits.cores // 4, limits.memory_bytes // _BYTES_PER_CELL)
         )
         interrupted = threading.Event()
 
         def build_one(cell: Cell) -> Outcome | None:
-            return None if interrupted.is_set() else self._outcome(cell, sources)
+            project = projects[cell.id]
+            if interrupted.is_set():
+                return None
+            return self._outcome(cell, project, sources[project.root])
 
         with ThreadPoolExecutor(at_once) as pool:
             try:
@@ -77,23 +83,25 @@ class Run:
     @contextlib.contextmanager
     def entering(self, cell: Cell) -> Iterator[Workspace]:
         """The cell as its build would find it."""
-        tools = self.tools(cell, self.show)
-        with workspace(cell, self.project.config, self._sources(), tools, self.env) as space:
+        tools, project = self.tools(cell, self.show), project_of(cell, self.project)
+        with workspace(cell, project.config, self._sources(project), tools, self.env) as space:
             yield space
 
-    def _sources(self) -> Sources:
-        return read_sources(self.project.root, self.project.config.copy, self.dist.folder, self.env)
+    def _sources(self, project: Project) -> Sources:
+        return sources_of(project, self.dist.folder, self.env)
 
-    def tools(self, cell: Cell, say: Callable[[str], None]) -> Tools:
-        requirements = build_requirements(self.project.root, self.project.config)
-        return tools_for(cell, requirements, under_lock(self.project.root, cell, self.env), say)
+    def tools(self, cell: Cell, say: Callable[[str], None], *, to_build: bool = False) -> Tools:
+        """For a build, torch's headers may be enough."""
+        project, env = project_of(cell, self.project), under_lock(self.project.root, cell, self.env)
+        requirements = build_requirements(project.root, project.config)
+        return tools_for(cell, requirements, env, say, project=project if to_build else None)
 
-    def _outcome(self, cell: Cell, sources: Sources) -> Outcome:
+    def _outcome(self, cell: Cell, project: Project, sources: Sources) -> Outcome:
         started = time.monotonic()
         verbose = bool(self.env.switch("KERNELWRIGHT_VERBOSE"))
         log = CellLog(cell.id, self.dist.log_of(cell.id), self.show, verbose)
         try:
-            entry, unchanged = self._bring_up_to_date(cell, sources, log)
+            entry, unchanged = self._bring_up_to_date(cell, project, sources, log)
             return Outcome(cell, time.monotonic() - started, entry, None, unchanged)
         except KernelwrightError as error:
             failure = error
@@ -105,9 +113,11 @@ class Run:
         self.dist.withdraw(cell.id)
         return Outcome(cell, time.monotonic() - started, None, failure)
 
-    def _bring_up_to_date(self, cell: Cell, sources: Sources, log: CellLog) -> tuple[Entry, bool]:
-        config, env = self.project.config, self.env
-        tools = self.tools(cell, log.say)
+    def _bring_up_to_date(
+        self, cell: Cell, project: Project, sources: Sources, log: CellLog
+    ) -> tuple[Entry, bool]:
+        config, env = project.config, self.env
+        tools = self.tools(cell, log.say, to_build=True)
         memory = Memory(cell, config, sources, tools, env)
         earlier = None if self.force else self.dist.intact(cell.id)
         reason = memory.what_changed(earlier.sha256) if earlier else None
@@ -122,25 +132,31 @@ class Run:
         if cell.system:
             probe(tools, env)
         with workspace(cell, config, sources, tools, env) as space:
-            entry = self._build_in(space, cell, sources, tools, log)
+            entry = self._build_in(space, cell, project, sources, tools, log)
             # What a compiler reads when it runs the plain way is not known.
-            if not space.journal.events("untracked") and self._sources() == sources:
+            if not space.journal.events("untracked") and self._sources(project) == sources:
                 memory.remember(
                     entry.sha256, outside_of(space.folder, space.journal.reads()), started
                 )
         return entry, False
 
     def _build_in(
-        self, space: Workspace, cell: Cell, sources: Sources, tools: Tools, log: CellLog
+        self,
+        space: Workspace,
+        cell: Cell,
+        project: Project,
+        sources: Sources,
+        tools: Tools,
+        log: CellLog,
     ) -> Entry:
-        config = self.project.config
+        config = project.config
         try:
             built = build_wheel(space, tools.python.python, config, sources, log)
         finally:
             self._report(space, cell, log)
         require_compiled_here(built, space.journal, config)
         log.say("Repairing and verifying")
-        wheel, record, report = finish(built, cell, self.project, tools, space, self.env, log)
+        wheel, record, report = finish(built, cell, project, tools, space, self.env, log)
         entry = self.dist.publish(wheel, record, str(report.archs), sources.fingerprint)
         log.say(f"Verified {entry.path}")
         return entry

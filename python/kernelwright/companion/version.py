@@ -1,0 +1,121 @@
+"""A kernel-cache wheel's version: its runtime's, with the CUDA label first in the local part."""
+
+from __future__ import annotations
+
+import re
+import sys
+import tempfile
+from email.parser import BytesHeaderParser
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from kernelwright import process
+from kernelwright.compile.installed import import_path, installed_torch
+from kernelwright.compile.settings import CELL_VARIABLE, Settings
+from kernelwright.config import read_toml
+from kernelwright.environment import Environment
+from kernelwright.errors import CommandError, ConfigError, ToolchainError
+from kernelwright.pipeline.companion_settings import FROZEN_RUNTIME, Companion
+from kernelwright.pipeline.sources import read_sources
+from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
+from kernelwright.versions import Release
+
+_CUDA_LABEL = re.compile(r"cu(\d+)\d(?:\.|$)")
+#: With these, the runtime's backend would describe its compiled variant.
+_NOT_PASSED = (CELL_VARIABLE, "KERNELWRIGHT_BUILD_NATIVE")
+_ASK_THE_BACKEND = """
+import functools, importlib, os, sys
+out, name, *folders = sys.argv[1:]
+sys.path[:1] = map(os.path.abspath, folders)
+module, _, inner = name.partition(":")
+backend = functools.reduce(getattr, filter(None, inner.split(".")), importlib.import_module(module))
+backend.prepare_metadata_for_build_wheel(out)
+"""
+
+
+def labelled(runtime: Version, label: str) -> Version:
+    """A CUDA label that the runtime has itself gives way."""
+    rest = runtime.local or ""
+    rest = rest[found.end() :] if (found := _CUDA_LABEL.match(rest)) else rest
+    try:
+        return Version(f"{runtime.public}+{label}" + (f".{rest}" if rest else ""))
+    except InvalidVersion:
+        raise ConfigError(
+            f"label: {label!r} can't be a local version.", "Use ASCII letters, digits and dots."
+        ) from None
+
+
+def version_of(companion: Companion, runtime: Version, env: Environment) -> Version:
+    """A wheel that is built from an sdist keeps the sdist's version, as installers demand."""
+    if label := companion.get("label"):
+        return labelled(runtime, label)
+    if cell := env.get(CELL_VARIABLE):
+        return labelled(runtime, _label(Release.of(Settings.read(cell).cuda_version)))
+    if companion.runtime == companion.root / FROZEN_RUNTIME:
+        return _stated_in(companion.root / "PKG-INFO")
+    with_cuda = any(spec.cuda for spec in companion.specs)
+    return labelled(runtime, _label(_cuda_here(env)) if with_cuda else "cpu")
+
+
+def require_true_label(version: Version, cuda: Release) -> None:
+    found = _CUDA_LABEL.match(version.local or "")
+    if found and int(found[1]) != cuda.major:
+        raise ToolchainError(
+            f"The version {version} promises CUDA {found[1]}, but the toolkit is CUDA {cuda}.",
+            f"Build with CUDA {found[1]}, or pass the config setting label={_label(cuda)}.",
+        )
+
+
+def runtime_version(runtime: Path, env: Environment) -> Version:
+    if (runtime / "PKG-INFO").is_file():
+        return _stated_in(runtime / "PKG-INFO")
+    document = read_toml(runtime / "pyproject.toml") or {}
+    if stated := document.get("project", {}).get("version"):
+        return _parsed(stated, runtime / "pyproject.toml")
+    system = document.get("build-system", {})
+    backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+        # In a copy, as a backend may write into the tree that it is asked about.
+        out = Path(folder, "metadata")
+        out.mkdir()
+        _, copy = read_sources(runtime, (), out, env).copy_into(Path(folder, "source"), env)
+        command = [sys.executable, "-B", "-c", _ASK_THE_BACKEND, str(out), backend]
+        variables = {name: text for name, text in env.variables.items() if name not in _NOT_PASSED}
+        try:
+            process.capture([*command, *system.get("backend-path", ())], env=variables, cwd=copy)
+        except CommandError as error:
+            raise ConfigError(
+                f"The version of {runtime} is dynamic, and {backend} could not tell it:\n"
+                + error.message.rpartition("exited with status")[2].partition("\n")[2],
+                "List that project's build requirements among this one's.",
+            ) from None
+        return _stated_in(next(out.glob("*.dist-info/METADATA")))
+
+
+def _cuda_here(env: Environment) -> Release:
+    torch = installed_torch()
+    toolkits = find_toolkits(env, import_path())
+    if toolkits:
+        return choose_toolkit(toolkits, torch).toolkit.release
+    if torch and torch.cuda:
+        return torch.cuda
+    raise ToolchainError(
+        "The version names a CUDA release, and there is neither a toolkit nor a torch to ask.",
+        "Set CUDA_HOME, or pass a config setting such as label=cu130.",
+    )
+
+
+def _label(cuda: Release) -> str:
+    return "cu{}{}".format(*cuda)
+
+
+def _stated_in(file: Path) -> Version:
+    return _parsed(BytesHeaderParser().parsebytes(file.read_bytes())["Version"], file)
+
+
+def _parsed(text: object, file: Path) -> Version:
+    try:
+        return Version(str(text))
+    except InvalidVersion:
+        raise ConfigError(f"{file}: {text!r} is not a version.") from None

@@ -1,0 +1,3 @@
+from kernelwright import setup
+
+setup()
