@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import select
 import shlex
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -83,11 +85,24 @@ def attach(command: Command, *, env: Variables, cwd: StrPath | None = None) -> i
         return child.wait()
 
 
-def measure(command: Command, *, env: Variables, cwd: StrPath | None = None) -> Measured:
-    """Run to the end, noting the time and the peak memory of the largest process."""
+def measure(
+    command: Command,
+    *,
+    env: Variables,
+    cwd: StrPath | None = None,
+    is_hopeless: Callable[[], bool] | None = None,
+) -> Measured:
+    """Run to the end, noting the time and the peak memory of the largest process.
+
+    While it is silent, `is_hopeless` is asked every second whether to end it.
+    """
     started = time.monotonic()
     with _start(command, env, cwd, subprocess.DEVNULL, subprocess.PIPE, subprocess.STDOUT) as child:
         assert child.stdout is not None
+        while is_hopeless and not select.select([child.stdout], [], [], 1)[0]:
+            if is_hopeless():
+                os.kill(child.pid, signal.SIGTERM)
+                break
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)

@@ -155,6 +155,7 @@ def test_redis_serves_a_second_machine_and_may_die(servers, launcher, cli, proje
     assert stats(second)["compilations"] == 0
 
     build_while_killing(redis, second, cli, project)
+    assert stats(second)["compile_requests"] < 4 + 12, "later steps should not wait for it"
 
     # With Redis gone, an sccache server can't even start.
     assert compile_with(launcher("late"), servers.client("late", shared)) == made

@@ -8,6 +8,7 @@ from __future__ import annotations
 import json
 import re
 import shutil
+import urllib.parse
 from collections.abc import Callable
 
 from kernelwright import process
@@ -22,6 +23,7 @@ _OLDEST = Release(0, 10)
 #: From this nvcc on, cicc takes a flag that only this sccache or a later one reads rightly.
 _NEEDS_AT_LEAST = {Release(13, 3): Release(0, 18)}
 _START_SECONDS = 30
+_REDIS_PORT = 6379
 
 
 def with_sccache(settings: Settings, env: Environment, say: Callable[[str], object]) -> Settings:
@@ -41,7 +43,9 @@ def with_sccache(settings: Settings, env: Environment, say: Callable[[str], obje
         cause = error.message.strip().rpartition("\n")[2]
         say(f"sccache did not start, so all is compiled here: {cause}")
         return settings
-    return settings._replace(sccache=program, farm_cores=_farm_cores(status.stdout))
+    return settings._replace(
+        sccache=program, farm_cores=_farm_cores(status.stdout), redis_address=_redis_address(env)
+    )
 
 
 def refuse_broken_pair(sccache_version: str, cuda_version: str) -> None:
@@ -50,10 +54,20 @@ def refuse_broken_pair(sccache_version: str, cuda_version: str) -> None:
     cuda = Release.of(cuda_version) if cuda_version else None
     needed = max([_OLDEST, *(v for nvcc, v in _NEEDS_AT_LEAST.items() if cuda and cuda >= nvcc)])
     if release < needed:
+        user = f"nvcc {cuda}" if cuda else "kernelwright"
         raise InputError(
-            f"sccache {release} is known to be broken with {f'nvcc {cuda}' if cuda else 'our steps'}.",
+            f"sccache {release} is known to be broken with {user}.",
             f"Install sccache {needed} or newer, or unset {VARIABLE}.",
         )
+
+
+def _redis_address(env: Environment) -> tuple[str, int] | None:
+    url = env.get("SCCACHE_REDIS_ENDPOINT") or env.get("SCCACHE_REDIS") or ""
+    try:
+        parts = urllib.parse.urlsplit(url if "://" in url else f"//{url}")
+        return (parts.hostname, parts.port or _REDIS_PORT) if parts.hostname else None
+    except ValueError:
+        return None
 
 
 def _farm_cores(status: str) -> int | None:

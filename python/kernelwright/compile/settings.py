@@ -43,6 +43,8 @@ class Settings(NamedTuple):
     #: The program to hand steps to, and the size of its farm, if it is configured for one.
     sccache: str = ""
     farm_cores: int | None = None
+    #: Its Redis server, where a variable names one.
+    redis_address: tuple[str, int] | None = None
     fast: bool = True
     self_check: bool = False
     verbose: bool = False

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,9 +28,6 @@ _OUT_OF_MEMORY = re.compile(
     r"|std::bad_alloc|Cannot allocate memory",
     re.MULTILINE,
 )
-_FARM_STEPS = ("compile", "cicc", "ptxas")
-_SCCACHE_STEPS = (*_FARM_STEPS, "cudafe++")
-_SCCACHE_LINE = re.compile(r"^sccache: (?:error|warning|caused by).*\n?", re.MULTILINE)
 # Guesses for a step that has never run: a base, and so much for each byte of its input.
 _BASE_BYTES, _BYTES_PER_INPUT_BYTE = 250 << 20, 150
 _WHOLE_COMPILE_BYTES = 2 << 30
@@ -60,6 +57,21 @@ class Step(NamedTuple):
         files = [part for name in sorted(self.inputs) for part in (name, self.inputs[name])]
         return digest("step", self.identity, *self.arguments, *files, *self.outputs)
 
+    @property
+    def input_bytes(self) -> int:
+        return max(map(len, self.inputs.values()))
+
+    def lay_out(self, folder: Path) -> None:
+        for name, content in self.inputs.items():
+            (folder / name).write_bytes(content)
+
+    def collect(self, folder: Path, messages: str) -> Entry:
+        try:
+            entry = {name: (folder / name).read_bytes() for name in self.outputs}
+        except FileNotFoundError as error:
+            raise StepFailed(1, f"{self.name} did not write {error.filename}.\n") from None
+        return {**entry, MESSAGES: messages.encode("utf-8", "surrogateescape")}
+
 
 class Runner:
     def __init__(self, settings: Settings, source: str, env: process.Variables) -> None:
@@ -79,8 +91,9 @@ class Runner:
             if entry := self.store.get(key):
                 self._record(step.name, step.arch, time.time(), 0, cached=True)
                 return entry
-            with self.scratch() as folder:
-                entry = self._run_in(folder, step, env)
+            # GCC takes the folder that it names in debug information from PWD, if that leads here.
+            variables = {**env, "PWD": "/proc/self/cwd", "TMPDIR": "."}
+            entry = self._through_sccache(step, variables) or self._here(step, variables)
             self.store.put(key, entry)
             return entry
 
@@ -123,47 +136,36 @@ class Runner:
         with tempfile.TemporaryDirectory(dir=self.journal.folder) as folder:
             yield Path(folder)
 
-    def _run_in(self, folder: Path, step: Step, env: process.Variables) -> Entry:
-        _write(folder, step.inputs)
-        command = [*step.program, *step.arguments]
-        size = max(map(len, step.inputs.values()))
-        # GCC takes the folder that it names in debug information from PWD, if that leads here.
-        variables = {**env, "PWD": "/proc/self/cwd", "TMPDIR": "."}
-        messages = self._through_sccache(folder, step, variables, size)
-        if messages is None:
+    def _here(self, step: Step, env: process.Variables) -> Entry:
+        with self.scratch() as folder:
+            step.lay_out(folder)
+            command = [*step.program, *step.arguments]
             messages = self.run(
-                step.name, step.arch, command, variables, cwd=folder, input_bytes=size
+                step.name, step.arch, command, env, cwd=folder, input_bytes=step.input_bytes
             )
-        try:
-            entry = {name: (folder / name).read_bytes() for name in step.outputs}
-        except FileNotFoundError as error:
-            raise StepFailed(1, f"{step.name} did not write {error.filename}.\n") from None
-        return {**entry, MESSAGES: messages.encode("utf-8", "surrogateescape")}
+            return step.collect(folder, messages)
 
-    def _through_sccache(
-        self, folder: Path, step: Step, env: process.Variables, input_bytes: int
-    ) -> str | None:
+    def _through_sccache(self, step: Step, env: process.Variables) -> Entry | None:
         """None if the step has to run here. Whatever goes wrong out there only costs time."""
-        settings, given_up = self.settings, self.journal.folder / "sccache-is-down"
-        # sccache-dist would not send cudafe++ the module id that it is to read.
-        takes = _SCCACHE_STEPS if settings.farm_cores is None else _FARM_STEPS
-        if not settings.sccache or step.name not in takes or not step.outputs or given_up.exists():
+        if not self.settings.sccache:
             return None
-        command = [settings.sccache, *step.program[-1:], *step.arguments]
+        from kernelwright.compile.sccache_watch import Watch
+
+        watch = Watch(self.settings, self.journal, env)
+        if not step.outputs or not watch.takes(step.name):
+            return None
+        command = [self.settings.sccache, *step.program[-1:], *step.arguments]
         # Its own key leaves out parts of the toolchain, which ours covers.
         variables = {**env, "SCCACHE_C_CUSTOM_CACHE_BUSTER": step.key, "TMPDIR": "/tmp"}
-        claim = Claim(1, self._expected_peak(step.name, input_bytes))
-        claim = Claim(0, 0) if settings.farm_cores else claim
-        done = self._measured(
-            f"{step.name} (sccache)", step.arch, command, variables, folder, claim
-        )
-        if not done.status and all((folder / name).is_file() for name in step.outputs):
-            return _SCCACHE_LINE.sub("", done.output)
-        if _SCCACHE_LINE.search(done.output):
-            given_up.touch()
-        for name in step.outputs:
-            (folder / name).unlink(missing_ok=True)
-        _write(folder, step.inputs)
+        claim = Claim(1, self._expected_peak(step.name, step.input_bytes))
+        claim = Claim(0, 0) if self.settings.farm_cores else claim
+        with self.scratch() as folder:
+            step.lay_out(folder)
+            name = f"{step.name} (sccache)"
+            done = self._measured(name, step.arch, command, variables, folder, claim, watch.is_down)
+            messages = watch.review(done)
+            with contextlib.suppress(StepFailed):
+                return None if done.status else step.collect(folder, messages)
         return None
 
     def _measured(
@@ -174,12 +176,13 @@ class Runner:
         env: process.Variables,
         cwd: Path | None,
         claim: Claim,
+        is_hopeless: Callable[[], bool] | None = None,
     ) -> process.Measured:
         with self._budget.holding(claim):
             if self.abandoned.is_set():
                 raise StepFailed(1, "")
             started = time.time()
-            done = process.measure(command, env=env, cwd=cwd)
+            done = process.measure(command, env=env, cwd=cwd, is_hopeless=is_hopeless)
             self._record(name, arch, started, done.peak_bytes)
         return done
 
@@ -198,11 +201,6 @@ class Runner:
 
     def _remember_peak(self, name: str, peak_bytes: int) -> None:
         self.store.put(digest("peak", self.source, name), {"bytes": b"%d" % (peak_bytes * 1.1)})
-
-
-def _write(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        (folder / name).write_bytes(content)
 
 
 def _ran_out_of_memory(done: process.Measured) -> bool:
