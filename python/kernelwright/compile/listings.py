@@ -12,6 +12,10 @@ _MODULE_ID = re.compile(
     r"(?:\d*_GLOBAL__N_|\d*_INTERNAL|__nv_static_\d+_|(?<=_))"
     r"_[0-9a-f]{8}_\d+_\w+?_[0-9a-f]{8}(?:_\d+?(?=\d\d?[a-zA-Z_]))?"
 )
+#: It can also end in the name of one of the file's functions. Only the length tells where.
+_SIZED_ID = re.compile(r"(\d+)((?:_GLOBAL__N_|_INTERNAL)_[0-9a-f]{8}_\w+)")
+#: A launch stub's name holds its kernel's, and so its length depends on the id's.
+_STUB_LENGTH = re.compile(r"\d+(?=__device_stub__)")
 _ARCH = re.compile(r"\s*code for (sm_\w+)")
 _KERNEL = re.compile(r"\s*Function : (\S+)")
 _FUNCTION = re.compile(r"^[0-9a-f]+ <(.+)>:$", re.MULTILINE)
@@ -30,7 +34,7 @@ def kernels_in(listing: str) -> Functions:
     kernels: Functions = {}
     arch = ""
     body: list[str] = []
-    for line in _MODULE_ID.sub("_PRIVATE", listing).splitlines():
+    for line in _without_module_id(listing).splitlines():
         if found := _ARCH.match(line):
             arch, body = found[1], []
         elif found := _KERNEL.match(line):
@@ -53,8 +57,14 @@ def linked_names_in(symbol_table: str) -> set[str]:
     return set(_LINKED.findall(_with_fixed_names(symbol_table)))
 
 
+def _without_module_id(text: str) -> str:
+    while (shorter := _SIZED_ID.sub(lambda m: f"_PRIVATE{m[2][int(m[1]) :]}", text)) != text:
+        text = shorter
+    return _STUB_LENGTH.sub("", _MODULE_ID.sub("_PRIVATE", text))
+
+
 def _with_fixed_names(listing: str) -> str:
-    return _ALIAS.sub(r"\g<1>1", _UNIT_NAME.sub("", _MODULE_ID.sub("_PRIVATE", listing)))
+    return _ALIAS.sub(r"\g<1>1", _UNIT_NAME.sub("", _without_module_id(listing)))
 
 
 def _instructions(body: str, constants: bytes) -> list[str]:
@@ -77,4 +87,4 @@ def _constant_at(constants: bytes, addend: int, instruction: str) -> str:
     start = addend + 4 if "%rip" in instruction else addend
     is_string = instruction.startswith(("lea", "ad"))
     value = constants[start:].partition(b"\0")[0] if is_string else constants[start : start + 4]
-    return _MODULE_ID.sub("_PRIVATE", repr(value))
+    return _without_module_id(repr(value))
