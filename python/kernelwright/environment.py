@@ -67,7 +67,7 @@ class Environment:
 
 def parse_size(text: str, origin: str) -> int:
     """Bytes, from a text such as 500M or 1.5 GB. The units are powers of 1024."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.strip().lower(), re.ASCII)
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.strip().lower(), re.ASCII)
     if not found:
         raise InputError(f"{origin}: {text!r} is not a size.", "Write it like 500M or 8G.")
     return int(float(found[1]) * (1 << 10 * " kmgt".index(found[2] or " ")))
