@@ -50,7 +50,7 @@ def assemble(steps: Steps, out: Path, *, require_gpu: bool) -> Json:
     for_pypi = limits.pypi_cells(config, steps.cells) if source.tag else set()
     env = Environment({"SOURCE_DATE_EPOCH": str(source.moment), **steps.env.variables})
     with _replacing_folder(out) as folder:
-        entries = [_add_wheel(each, parts, folder, source, config) for each in wheels]
+        entries = [_add_wheel(each, parts, folder, source) for each in wheels]
         for entry in entries:
             entry["gpu_tests"] = tests.get(entry["sha256"], [])
         # A nightly's sdist carries the version of a release, so it is not published.
@@ -182,9 +182,9 @@ def _results(folder: Path) -> Iterator[Json]:
                 raise IncompleteError(f"{path} is damaged.", "Remove it and test again.")
 
 
-def _add_wheel(built: Built, parts: Parts, folder: Path, source: Source, config: Config) -> Json:
+def _add_wheel(built: Built, parts: Parts, folder: Path, source: Source) -> Json:
     wheel = Path(shutil.copy(parts.built_of(built.cell).with_name(built.file), folder))
-    limits.require_fit_for_github(wheel, config)
+    limits.require_fit_for_github(wheel)
     sbom = folder / f"{wheel.name}.cdx.json"
     write_json(sbom, bill_of_materials(wheel, built, source))
     with open_wheel(wheel) as archive:  # an index that links here promises this file

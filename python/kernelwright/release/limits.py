@@ -13,7 +13,7 @@ from kernelwright.config import Config
 from kernelwright.errors import ConfigError, WrongWheelError, did_you_mean
 from kernelwright.text import size_text
 from kernelwright.wheel.archive import open_wheel
-from kernelwright.wheel.verify import Expectations, verify
+from kernelwright.wheel.verify import verify
 
 #: Each file of a GitHub release must be under 2 GiB.
 _GITHUB_LIMIT = (2 << 30) - 1
@@ -34,23 +34,23 @@ def pypi_cells(config: Config, cells: Sequence[Cell]) -> set[str]:
     return chosen
 
 
-def require_sound(wheel: Path, config: Config) -> None:
+def require_sound(wheel: Path) -> None:
     """For a copy under another version. The build has checked its binaries against the request."""
-    report = verify(wheel, _expectations(config))
+    report = verify(wheel)
     if not report.ok:
         raise WrongWheelError("\n".join([f"{wheel.name}:", *map(str, report.failures)]))
 
 
-def require_fit_for_github(file: Path, config: Config) -> None:
-    _require_size(file, _GITHUB_LIMIT, "a file of a GitHub release", _SMALLER, config)
+def require_fit_for_github(file: Path) -> None:
+    _require_size(file, _GITHUB_LIMIT, "a file of a GitHub release", _SMALLER)
 
 
 def require_fit_for_pypi(file: Path, config: Config) -> None:
     advice = f"{_SMALLER} If PyPI has raised your limit, set pypi-size-limit."
-    _require_size(file, config.pypi_size_limit, "PyPI", advice, config)
+    _require_size(file, config.pypi_size_limit, "PyPI", advice)
     problem = "a local version" if "+" in file.name else None
     if file.suffix == ".whl":
-        require_sound(file, config)
+        require_sound(file)
         problem = problem or _refused_in(file)
     if problem:
         raise WrongWheelError(
@@ -69,16 +69,12 @@ def _refused_in(wheel: Path) -> str | None:
     return f"a requirement by address, on {direct[0].name}" if direct else None
 
 
-def _require_size(file: Path, limit: int, place: str, advice: str, config: Config) -> None:
+def _require_size(file: Path, limit: int, place: str, advice: str) -> None:
     size = file.stat().st_size
     if size <= limit:
         return
     message = f"{file.name} is {size_text(size)}, and the limit for {place} is {size_text(limit)}."
     if file.suffix == ".whl":
-        shares = verify(file, _expectations(config)).bytes_per_arch.items()
+        shares = verify(file).bytes_per_arch.items()
         message += "".join(f"\n  {arch}: {size_text(share)}" for arch, share in shares)
     raise WrongWheelError(message, advice)
-
-
-def _expectations(config: Config) -> Expectations:
-    return Expectations(prebuilt=config.prebuilt, external=config.external_libraries)

@@ -105,7 +105,7 @@ def load(kind: type[T], path: Path) -> T | None:
     match read_json(path):
         case {"format": version, **fields} if version == PARTS_FORMAT:
             try:
-                return kind(**fields)
+                return kind(**{str(name): value for name, value in fields.items()})
             except TypeError:
                 return None
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -12,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from kernelwright.environment import Environment
+from kernelwright.record import RECORD_NAME, BuildRecord
 from kernelwright.wheel.archive import Member, open_wheel, pack
 
 _FIELD = re.compile(rb"^(Version|Requires-Dist): *(.*)$", re.MULTILINE | re.IGNORECASE)
@@ -40,4 +42,7 @@ def relabel(
         }
         head, gap, body = (archive.read_metadata("METADATA") or b"").partition(b"\n\n")
         members[f"{new}dist-info/METADATA"] = Member.of(_FIELD.sub(field, head) + gap + body)
+        if not version.local and (record := archive.read_metadata(RECORD_NAME)):
+            unlabelled = dataclasses.replace(BuildRecord.from_json(record, wheel.name), label="")
+            members[f"{new}dist-info/{RECORD_NAME}"] = Member.of(unlabelled.to_json().encode())
         return pack(out / f"{project}-{version}-{tags}", members, env)

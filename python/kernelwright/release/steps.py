@@ -163,7 +163,7 @@ class Steps:
         else:
             version = labelled(released, own.local or "")
             kept = relabel(wheel, version, note.parent, run.env, [source.name])
-            require_sound(kept, self.project.config)
+            require_sound(kept)
         tools = run.tools(cell, self.say)
         built = Built(
             cell=cell.id,
