@@ -25,8 +25,11 @@ def with_runtime(program: list[str], line: CommandLine, link_flags: list[str]) -
     if not link_flags or line.has("-r", "-static", "-nostdlib", "-nodefaultlibs"):
         return [*program, *line.words]
     reset = ["-x", "none"] if line.has("-x") else []
-    as_needed = ["-Wl,--push-state,--as-needed", *link_flags, "-Wl,--pop-state"]
-    return [*program, *line.words, *reset, *as_needed]
+    # If only torch's libraries refer to libstdc++, the linker drops the shared one as not needed,
+    # and then serves those references with most of the archive.
+    links_torch = any(name.startswith(("torch", "c10")) for name in line.values("-l"))
+    state = "-Wl,--push-state," + ("--no-as-needed" if links_torch else "--as-needed")
+    return [*program, *line.words, *reset, state, *link_flags, "-Wl,--pop-state"]
 
 
 def _device_link(line: CommandLine, output: Path, runner: Runner) -> list[str]:
