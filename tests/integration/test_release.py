@@ -14,7 +14,7 @@ from kernelwright.files import sha256_of
 
 TINY = Path(__file__).parents[1] / "projects/tiny"
 SETTINGS = 'targets = [{ cuda = "13.0" }]\npypi-cell = "cu130"\n[archs]\ndefault = "9.0"\n'
-WHEEL = "tiny_ops-1.0+cu130-cp310-abi3-manylinux_2_28_x86_64.whl"
+WHEEL = "tiny_ops-1.0+cu130-py3-none-manylinux_2_28_x86_64.whl"
 PART = "build/release/wheels/cu130-default"
 
 
@@ -57,7 +57,7 @@ def test_the_release_has_all_its_files(released_once, cli, tmp_path):
 
     sbom = json.loads((out / f"{WHEEL}.cdx.json").read_text())
     assert sbom["metadata"]["component"]["hashes"][0]["content"] == sha256_of(out / WHEEL)
-    assert "tiny_ops/_C.abi3.so" in [each["name"] for each in sbom["components"]]
+    assert "tiny_ops/libtiny.so" in [each["name"] for each in sbom["components"]]
     assert "cuda-nvcc-impl" in [each["name"] for each in sbom["formulation"][0]["components"]]
 
     plain = WHEEL.replace("+cu130", "")

@@ -229,4 +229,4 @@ def test_from_a_tag_to_an_install(
             record = site / f"tiny_ops-1.0+{channel}.dist-info/kernelwright.json"
             assert json.loads(record.read_text())["archs"] == archs
             assert any(path.endswith(".whl.metadata") for path in asked)
-            run(sys.executable, "-c", "import tiny_ops._C", cwd=site)
+            run(sys.executable, "-c", "import tiny_ops", cwd=site)

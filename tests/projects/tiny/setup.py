@@ -1,9 +1,9 @@
-from kernelwright import CUDAExtension, setup
+from kernelwright import SharedLibrary, setup
 
 setup(
     name="tiny-ops",
     version="1.0",
     python_requires=">=3.10",
     packages=["tiny_ops"],
-    ext_modules=[CUDAExtension("tiny_ops._C", ["csrc/*.cu", "csrc/*.cpp"], stable_abi="2.10")],
+    ext_modules=[SharedLibrary("tiny_ops.libtiny", ["csrc/*.cu", "csrc/*.cpp"])],
 )

@@ -1,4 +1,5 @@
-def test_the_extension_loads():
-    from tiny_ops import _C
+from tiny_ops import library
 
-    assert _C.__doc__.endswith("module.cpp")
+
+def test_the_library_loads():
+    assert library.origin().endswith(b"origin.cpp")
