@@ -64,7 +64,8 @@ def test_labels_merge_with_local_versions(version, label, expected):
 def test_a_stamp_renames_everything_and_keeps_the_rest(tmp_path):
     wheel = stamp(make(tmp_path), tmp_path / "out", RECORD, ENV)
     assert wheel.name == "my_pkg-0.1+cu130-py3-none-any.whl"
-    assert verify(wheel).ok
+    # The record claims kernels for 9.0, and nothing else is wrong.
+    assert [each.check for each in verify(wheel).failures] == ["device-code"]
     with open_wheel(wheel) as opened:
         assert opened.members["my_pkg-0.1+cu130.data/scripts/tool"].executable
         assert BuildRecord.from_json(opened.read_metadata("kernelwright.json"), "") == RECORD

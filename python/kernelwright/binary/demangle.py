@@ -5,10 +5,10 @@ from __future__ import annotations
 import ctypes
 import re
 
-_MANGLED = re.compile(r"\b_Z\w{1,1000}\b", re.ASCII)
+_MANGLED = re.compile(r"\b_Z\w+", re.ASCII)
 # Back references and pack expansions let a short name spell out to any length.
 _BACK_REFERENCE = re.compile(r"[ST][0-9A-Z]{0,2}_")
-_MOST_BACK_REFERENCES, _MOST_EXPANSIONS = 24, 2
+_MOST_BACK_REFERENCES, _MOST_EXPANSIONS, _LONGEST = 24, 2, 1000
 
 
 def demangle(text: str) -> str:
@@ -18,7 +18,8 @@ def demangle(text: str) -> str:
 
 def _spell(name: str) -> str:
     references, expansions = len(_BACK_REFERENCE.findall(name)), len(re.findall("Dp|sp", name))
-    if references + 8 * max(expansions - _MOST_EXPANSIONS, 0) > _MOST_BACK_REFERENCES:
+    growth = references + 8 * max(expansions - _MOST_EXPANSIONS, 0)
+    if growth > _MOST_BACK_REFERENCES or len(name) > _LONGEST:
         return _unqualified(name)
     try:
         library = ctypes.CDLL("libstdc++.so.6")
@@ -36,9 +37,11 @@ def _spell(name: str) -> str:
 
 def _unqualified(name: str) -> str:
     """Such as at::native::scale<...>: only the names before any arguments."""
-    parts, rest = [], re.sub(r"^_ZN?[KL]?", "", name)
+    parts, rest = [], re.sub(r"^_ZN?[KL]?", "", name[:_LONGEST])
     while length := re.match(r"[1-9]\d{0,2}", rest):
         end = length.end() + int(length[0])
         parts.append(rest[length.end() : end])
         rest = rest[end:]
+        if not name.startswith("_ZN"):
+            break
     return "::".join(parts) + ("<...>" if rest[:1] == "I" else "(...)") if parts else name

@@ -39,7 +39,9 @@ class TorchExports:
     @functools.cached_property
     def cxx11_abi(self) -> bool:
         c10 = self.libraries.get("libc10.so")
-        return c10 is None or any("__cxx11" in name for name in c10.exported)
+        # Either ABI's build exports some of libstdc++'s own names for the new one.
+        own = [name for name in c10.exported if name.startswith("_ZN3c10")] if c10 else []
+        return not own or any("cxx11" in name for name in own)
 
     def loaded_with(self, needed: Iterable[str]) -> list[str]:
         """Those of its libraries that loading `needed` loads."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,7 +42,7 @@ def add_commands(commands: Commands) -> None:
         parser.add_argument(name, metavar=metavar, help=meaning)
     parser.add_argument("--offline", action="store_true", help="download no torch exports")
     parser.add_argument(
-        "--load", type=Path, metavar="PYTHON", help="also load it there, which runs its code"
+        "--load", type=_program, metavar="PYTHON", help="also load it there, which runs its code"
     )
     parser.add_argument("--strict", action="store_true", help="fail on what could not be checked")
     forms = parser.add_mutually_exclusive_group()
@@ -103,6 +104,12 @@ def _machine(options: argparse.Namespace, env: Environment) -> tuple[list[Gpu], 
         gpus += [Gpu(device.name, device.capability) for device in here.devices]
         driver = driver or DriverLevel(str(here.driver), here.driver.cuda)
     return list(dict.fromkeys(gpus)), driver
+
+
+def _program(name: str) -> Path:
+    if found := shutil.which(name):
+        return Path(found)
+    raise argparse.ArgumentTypeError(f"{name!r} is not a program")
 
 
 def _say(line: str) -> None:

@@ -52,7 +52,8 @@ def tools_for(
         toolchain = Toolchain(choice.toolkit, find_host_compiler(env), ())
     else:
         toolchain = provision_toolchain(cell.cuda, env, say)
-        _require_archs(cell, toolchain, env)  # before gigabytes of torch are fetched
+        if cell.archs:
+            _require_archs(cell, toolchain, env)  # before gigabytes of torch are fetched
         stubs_by = toolchain.host if project and headers_suffice(project.root, cell, env) else None
         python = provision_python_env(
             cell.python, cell.torch, cell.cuda, requirements, env, say, stubs_by=stubs_by

@@ -45,9 +45,12 @@ class TorchFinder:
         return [oldest, newest]
 
     def _given(self, torch: TorchSource | TorchInstall, python: Release | None) -> TorchChoice:
-        if isinstance(torch, TorchInstall):
-            return TorchChoice("as installed", exports_of(torch))
-        return self._fetched(lambda: torch, python, "as given", f"torch {torch.version}")
+        name = f"torch {torch.version}"
+        if isinstance(torch, TorchSource):
+            return self._fetched(lambda: torch, python, "as given", name)
+        if not exports_of(torch).libraries:
+            return TorchChoice(name, None, f"{torch.library_dir} holds none of its libraries.")
+        return TorchChoice("as installed", exports_of(torch))
 
     def _admitted(self, specifier: SpecifierSet, end: End, python: Release | None) -> TorchChoice:
         def source() -> TorchSource:

@@ -35,11 +35,15 @@ _TORCH_CXX = re.compile(
 )
 _MENTIONS_TORCH = re.compile(rf"_Z.*{_NAMESPACE}\d")
 _TORCH_SHIM = re.compile(r"aoti_(?:torch|record)_|torch_")
+# Bounds the work on a wheel whose libraries all need each other.
+_MOST_CANDIDATES = 16
 _FIRST_ABI3, _LAST_ABI3 = Release(3, 2), Release(3, 99)
 
 
 class Binaries:
     """Libraries and programs by name, with nothing said about them. `Contents` has a wheel's."""
+
+    is_torch_itself = False
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         #: The programs and shared libraries, by member name.
@@ -91,6 +95,10 @@ class Binaries:
         return functools.reduce(SpecifierSet.__and__, applying, SpecifierSet())
 
     @property
+    def pins_torch(self) -> bool:
+        return any(each.operator in ("==", "~=", "===") for each in self.torch_specifier)
+
+    @property
     def requires_cudart(self) -> bool:
         names = (canonicalize_name(each.name) for each in self.requirements)
         return any(name.startswith(("nvidia-cuda-runtime", "cuda-toolkit")) for name in names)
@@ -100,7 +108,7 @@ class Binaries:
         return take_inventory(self.binaries)
 
     def members_named(self, library: str) -> list[str]:
-        return self._by_name.get(library, [])
+        return self._by_name.get(library, [])[:_MOST_CANDIDATES]
 
     def dependencies(self, member: str) -> list[str]:
         """The other members that loading this one loads."""
@@ -115,7 +123,8 @@ class Binaries:
         return self._dependencies[member]
 
     def loaders(self, member: str) -> list[str]:
-        return self._loaders.get(member, [])
+        """Those that load the most come first."""
+        return self._loaders.get(member, [])[:_MOST_CANDIDATES]
 
     def needed_with(self, member: str) -> list[str]:
         """The libraries in which its symbols are looked up: also those of whoever loads it."""
@@ -125,7 +134,8 @@ class Binaries:
 
     def foreign_symbols(self, member: str) -> frozenset[str]:
         """Undefined symbols that the wheel's own libraries don't supply."""
-        own = [name for name in self.dependencies(member) if not provider_of(Path(name).name)]
+        own = self.dependencies(member)
+        own = [name for name in own if self.is_torch_itself or not provider_of(Path(name).name)]
         missing = self.binaries[member].undefined
         for name in own:
             missing -= self.binaries[name].exported
@@ -150,6 +160,8 @@ class Binaries:
 
     @functools.cached_property
     def torch_use(self) -> TorchAbi:
+        if self.is_torch_itself:
+            return "none"
         if self.tying_symbols:
             return "tied"
         for member, elf in self.binaries.items():
@@ -162,7 +174,7 @@ class Binaries:
     @functools.cached_property
     def _loaders(self) -> dict[str, list[str]]:
         found = defaultdict(list)
-        for loader in self.binaries:
+        for loader in sorted(self.binaries, key=lambda each: -len(self.dependencies(each))):
             for member in self.dependencies(loader):
                 found[member].append(loader)
         return found
@@ -175,6 +187,7 @@ class Contents(Binaries):
     def __init__(self, archive: Archive, files: Mapping[str, Path]) -> None:
         super().__init__(files)
         self.archive = archive
+        self.is_torch_itself = archive.name == "torch"
 
     def headers(self, name: str) -> Message:
         """METADATA or WHEEL."""

@@ -191,11 +191,13 @@ def _launchable(objects: list[DeviceObject], elf: Elf) -> list[DeviceObject]:
 
 def _with_ptx_of_inputs(objects: list[DeviceObject]) -> list[DeviceObject]:
     """A device link writes no PTX. On a newer GPU, the driver links that of its inputs."""
-    inputs = [each for each in objects if each.relocatable]
+    ptx_of: dict[str, dict[Target, Part]] = {}
+    for source in (each for each in objects if each.relocatable):
+        ptx = {part.target: part for part in source.parts if part.target.kind == "ptx"}
+        ptx_of |= dict.fromkeys(source.kernels, ptx)
 
     def completed(linked: DeviceObject) -> DeviceObject:
-        sources = [each for each in inputs if not each.kernels.isdisjoint(linked.kernels)]
-        ptx = [{p.target: p for p in each.parts if p.target.kind == "ptx"} for each in sources]
+        ptx = [ptx_of[kernel] for kernel in linked.kernels if kernel in ptx_of]
         common = [p for t, p in ptx[0].items() if all(t in each for each in ptx)] if ptx else []
         lent = (part._replace(kernels=linked.kernels, stored_bytes=0) for part in common)
         return dataclasses.replace(linked, parts=(*linked.parts, *lent))

@@ -36,8 +36,8 @@ def as_text(report: Report, *, strict: bool = False) -> str:
             textwrap.wrap(row[2], _WIDTH - indent, break_long_words=False, break_on_hyphens=False)
         )
     ]
-    tables = [*_details(report), (headings, wrapped)]
-    return "\n\n".join([*(table_text(*each) for each in tables), _outcome(report, strict)])
+    tables = (table_text(*each) for each in (*_details(report), (headings, wrapped)))
+    return "\n\n".join([*tables, _outcome(report, strict)])
 
 
 def as_markdown(report: Report, *, strict: bool = False) -> str:

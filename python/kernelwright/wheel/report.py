@@ -149,8 +149,8 @@ def or_passed(findings: Iterable[Finding], check: str, message: str) -> list[Fin
 def some_symbols(names: Iterable[str]) -> str:
     """The first few, demangled, and a count of the rest."""
     every = set(names)
-    shown = ", ".join(shortened(demangle(name)) for name in heapq.nsmallest(_NAMES_SHOWN, every))
-    rest = len(every) - _NAMES_SHOWN
+    spelled = {shortened(demangle(name)): 0 for name in heapq.nsmallest(_NAMES_SHOWN, every)}
+    shown, rest = ", ".join(spelled), len(every) - len(spelled)
     return f"{shown} and {rest} more" if rest > 0 else shown
 
 

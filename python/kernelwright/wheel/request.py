@@ -40,8 +40,10 @@ class Request:
     def lacking(self, kernel: Kernel, held: Targets) -> Targets:
         # A limit excuses only what the build was asked for, and so had the chance to compile.
         beyond = self.wanted - self.built_for
-        choices = [self.wanted, *((each & self.wanted) | beyond for each in self.limits_of(kernel))]
-        return min((each - held for each in choices), key=len)
+        limits = self.limits_of(kernel)
+        if self.wanted != self.built_for:
+            limits = [(each & self.wanted) | beyond for each in limits]
+        return min((each - held for each in limits or [self.wanted]), key=len)
 
     def is_left_out(self, kernel: Kernel, gpu: Gpu) -> bool:
         """Whether the wheel is for this GPU, and the kernel was declared not to be."""

@@ -48,8 +48,7 @@ def check_torch(contents: Binaries) -> list[Finding]:
         advice = "With torch's stable ABI, one wheel would serve every release."
         return [Finding(TORCH_AXIS, "note", message, advice)]
     record = contents.record
-    is_pinned = any(each.operator in ("==", "~=", "===") for each in contents.torch_specifier)
-    if contents.binaries and (is_pinned or (record and ".torch" in record.label)):
+    if contents.binaries and (contents.pins_torch or (record and ".torch" in record.label)):
         use = "only torch's stable ABI" if contents.torch_use == "stable" else "nothing of torch"
         advice = f'It could drop the torch axis: set torch-abi = "{contents.torch_use}".'
         return [Finding(TORCH_AXIS, "note", f"Its binaries use {use}.", advice)]

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 from kernelwright.arch import Arch, Capability
 from kernelwright.text import size_text
 from kernelwright.wheel.contents import Binaries
-from kernelwright.wheel.gpus import known_capabilities
-from kernelwright.wheel.inventory import DeviceObject, Target, canonical
+from kernelwright.wheel.gpus import Gpu, known_capabilities
+from kernelwright.wheel.inventory import DeviceObject, Target, canonical, gfx_in
 from kernelwright.wheel.report import Finding, or_passed, some_symbols
 from kernelwright.wheel.request import Request, Targets
-from kernelwright.wheel.verdicts import chosen_part
+from kernelwright.wheel.verdicts import chosen_part, runs_on
 
 CHECK, UNREACHABLE = "device-code", "unreachable-images"
 
@@ -26,6 +26,9 @@ def check(contents: Binaries, objects: Sequence[DeviceObject], request: Request)
     found = found_targets(objects)
     if request.wanted and not objects and not findings:
         findings.append(_no_device_code(request.wanted))
+    if objects and contents.record and contents.record.backend == "cpu":
+        message = f"It was built for the CPU alone, but holds kernels for {canonical(found)}."
+        findings.append(Finding(CHECK, "failed", message, "Leave its device sources out."))
     for member, group in itertools.groupby(objects, lambda each: each.member):
         own = list(group)
         if request.wanted:
@@ -37,7 +40,7 @@ def check(contents: Binaries, objects: Sequence[DeviceObject], request: Request)
     if request.wanted:
         unless = ", or what its source was declared for" if request.declared else ""
         return or_passed(findings, CHECK, f"Every kernel has {canonical(request.wanted)}{unless}.")
-    said = f"The kernels of each binary have the same archs. In all: {canonical(found)}."
+    said = f"The kernels of each binary run on the same GPUs. In all: {canonical(found)}."
     return or_passed(findings, CHECK, said)
 
 
@@ -96,7 +99,7 @@ def _against_request(
         groups = _held(each)
         whole = frozenset().union(*groups)
         for held, kernels in groups.items():
-            for name in kernels if request.wanted - held else ():
+            for name in kernels if request.declared or request.wanted - held else ():
                 if lacking := request.lacking((member, name), held):
                     faults[lacking, held, lacking <= whole].add(name)
     for (lacking, held, others_have_it), kernels in faults.items():
@@ -124,10 +127,19 @@ def _against_each_other(member: str, objects: list[DeviceObject]) -> Iterator[Fi
         for held, kernels in _held(each).items():
             groups[held] |= kernels
     every = frozenset().union(*groups)
+    devices: set[Capability | str] = {*known_capabilities(), *gfx_in(every)}
+    served = {held: _served(held, devices) for held in groups}
     for held, kernels in sorted(groups.items(), key=lambda item: -len(item[1])):
-        if held != every:
+        if lost := set().union(*served.values()) - served[held]:
             message = f"Only {canonical(held)} for {some_symbols(kernels)}."
-            yield Finding(CHECK, "warning", message, "Other kernels have other archs.", member)
+            gpus = sorted(lost, key=lambda each: (len(each), each))
+            advice = f"Its other kernels also run on {', '.join(gpus)}."
+            yield Finding(CHECK, "warning", message, advice, member)
+
+
+def _served(held: Targets, devices: set[Capability | str]) -> set[str]:
+    reached = (each for each in devices if any(runs_on(*target, each) for target in held))
+    return {str(Gpu("", each)) for each in reached}
 
 
 def _reached(each: DeviceObject) -> set[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from kernelwright.wheel.gpus import DriverLevel, driver_for, usual_gpus
+from kernelwright.wheel.gpus import DriverLevel, Gpu, driver_for, usual_gpus
 from kernelwright.wheel.inventory import DeviceObject
 from kernelwright.wheel.report import Expectations, Finding, GpuRow, some_symbols
 from kernelwright.wheel.request import Request
@@ -28,9 +28,11 @@ def check(
         message = "It has no kernels of its own to run on {}."
         return [], [Finding(CHECK, "failed", message.format(gpu)) for gpu in expect.gpus]
     launched = [each for each in objects if not each.relocatable]
-    makers = sorted({part.target.kind == "gfx" for each in objects for part in each.parts})
+    makers = sorted({_is_amds(each) for each in objects})
     gpus = expect.gpus or [gpu for amd in makers for gpu in usual_gpus(amd=amd)]
-    verdicts = [judge(launched, gpu, expect.driver, request.is_left_out) for gpu in gpus]
+    verdicts = [
+        judge(_of_its_maker(launched, gpu), gpu, expect.driver, request.is_left_out) for gpu in gpus
+    ]
     rows = [_row(verdict) for verdict in verdicts]
     if expect.gpus:
         return rows, [found for each in verdicts for found in _findings(each, expect.driver)]
@@ -39,6 +41,15 @@ def check(
     if expect.driver and all(row.verdict == "cannot" for row in rows):
         return rows, [Finding(CHECK, "failed", f"With driver {expect.driver}: {summary}")]
     return rows, [Finding(CHECK, "note", summary)]
+
+
+def _is_amds(each: DeviceObject) -> bool:
+    return each.parts[0].target.kind == "gfx"
+
+
+def _of_its_maker(objects: list[DeviceObject], gpu: Gpu) -> list[DeviceObject]:
+    """A wheel with libraries for both makers loads those of one."""
+    return [each for each in objects if _is_amds(each) == isinstance(gpu.target, str)] or objects
 
 
 def _row(verdict: Verdict) -> GpuRow:

@@ -48,7 +48,7 @@ def check_bundled(contents: Contents, expect: Expectations) -> list[Finding]:
     for member, elf in contents.binaries.items():
         name = posixpath.basename(member)
         provider = provider_of(name) or provider_of(elf.soname or name)
-        if provider in _HARM_OF_A_COPY and contents.archive.name != "torch":
+        if provider in _HARM_OF_A_COPY and not contents.is_torch_itself:
             message = f"It must not be bundled. {_HARM_OF_A_COPY[provider]}"
             findings.append(Finding(BUNDLED, "failed", message, "Leave it out.", member))
         elif provider == "cuda" and contents.torch_use != "none":
@@ -82,9 +82,8 @@ def _needed_fault(contents: Contents, member: str, library: str) -> _Fault | Non
 def _cuda_fault(contents: Contents, library: str) -> _Fault | None:
     package = canonicalize_name(f"nvidia-{nvidia_package(library)}")
     required = [canonicalize_name(each.name) for each in contents.requirements]
-    if contents.torch_use == "tied" or any(
-        name.startswith((package, "cuda-toolkit")) for name in required
-    ):
+    has_one_torch = contents.torch_use == "tied" or contents.pins_torch
+    if has_one_torch or any(name.startswith((package, "cuda-toolkit")) for name in required):
         return None
     if _has_torch(contents):
         message = f"It needs {library}, which a torch for another CUDA major doesn't install."
@@ -94,4 +93,5 @@ def _cuda_fault(contents: Contents, library: str) -> _Fault | None:
 
 
 def _has_torch(contents: Contents) -> bool:
-    return contents.torch_use != "none" or bool(contents.torch_requirements)
+    uses_torch = contents.torch_use != "none" or bool(contents.torch_requirements)
+    return uses_torch or contents.is_torch_itself

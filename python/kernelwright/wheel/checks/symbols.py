@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import ctypes
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +24,8 @@ from kernelwright.wheel.report import (
 
 SYMBOLS, STRING_ABI, RUNTIME, OTHERS = "torch-symbols", "string-abi", "cuda-runtime", "own-symbols"
 
-_OLD_STRING = re.compile(r"^_ZNK?Ss|^_ZN.*E(?:.*[^a-z])?(?:RK)?Ss(?![a-z]{2})")
+_STRING_METHOD = re.compile(r"_ZNK?(?:Ss|St7__cxx1112basic_string)")
+_OLD_STRING = re.compile(r"^_ZNK?Ss|(?:RK|[EIOR_])Ss")
 # What the C++ runtime, Python or a library that torch loads globally may supply.
 _FROM_ELSEWHERE = re.compile(
     r"_Z[A-Z]*(?:N[rVK]*)?(?:S[tabsiod]|9__gnu_cxx|10__cxxabiv1)|_Z(?:n[wa]|d[la]|TI[A-Z]*[a-z]$)"
@@ -90,9 +92,10 @@ def _cause(symbols: list[str], needed: list[str], torch: TorchExports) -> str:
 def _string_abi(contents: Binaries, torch: TorchExports) -> list[Finding]:
     findings = []
     for member in contents.tying_symbols:
-        undefined = contents.binaries[member].undefined
+        every = contents.binaries[member].undefined
+        undefined = [name for name in every if is_torchs(name) or _STRING_METHOD.match(name)]
         new = any("cxx11" in name for name in undefined)
-        old = not new and any(map(_OLD_STRING.match, undefined))
+        old = not new and any(map(_OLD_STRING.search, undefined))
         if old if torch.cxx11_abi else new:
             message = (
                 f"It was compiled with _GLIBCXX_USE_CXX11_ABI={new:d}, "
@@ -131,9 +134,10 @@ def _without_provider(contents: Binaries, torches: list[TorchExports]) -> list[F
     exports += [each.exported for torch in torches for each in torch.libraries.values()]
     for member, elf in contents.binaries.items():
         names = (name for name in elf.undefined - elf.versioned if not is_torchs(name))
-        unknown = {name for name in names if _is_the_projects(name)}.difference(*exports)
-        outside = [each for each in contents.needed_with(member) if _may_supply(contents, each)]
-        if unknown and not outside:
+        unknown = {name for name in names if _is_the_projects(name)}
+        unknown = {name for name in unknown if not any(name in each for each in exports)}
+        unknown = {name for name in unknown if not _is_in_every_python(name)}
+        if unknown and not any(_may_supply(contents, n) for n in contents.needed_with(member)):
             # A C function may be one that the interpreter or an earlier import has loaded.
             is_certain = any(name.startswith("_Z") for name in unknown)
             message = f"Nothing that it links defines {some_symbols(unknown)}."
@@ -148,9 +152,15 @@ def _is_the_projects(name: str) -> bool:
     return not found or (found[0] == "_" and name.startswith("_Z"))
 
 
+def _is_in_every_python(name: str) -> bool:
+    """Such as dlopen, in a library that doesn't link libdl. This process serves as the example."""
+    return not name.startswith("_Z") and hasattr(ctypes.pythonapi, name)
+
+
 def _may_supply(contents: Binaries, library: str) -> bool:
     """Whether its exports are unknown, and could be anything."""
     provider = provider_of(library)
     if provider == "system":
         return stem_of(library) not in _WHOLLY_VERSIONED and not library.startswith("ld")
-    return provider is None and not contents.members_named(library)
+    is_unread = provider in (None, "cuda", "rocm") and cudart_major(library) is None
+    return is_unread and not contents.members_named(library)

@@ -1,6 +1,5 @@
 """Each way in which a wheel goes wrong, planted in really compiled code."""
 
-import dataclasses
 import random
 import re
 import sys
@@ -10,124 +9,25 @@ from pathlib import Path
 
 import pytest
 
-from kernelwright import process
 from kernelwright.arch import Arch, ArchSet
 from kernelwright.binary.elf import code_fingerprint, read_elf
 from kernelwright.binary.fatbin import read_fatbins
 from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.environment import Environment
 from kernelwright.errors import WrongWheelError
-from kernelwright.provision import provision_wheel_tools
-from kernelwright.record import BuildRecord
-from kernelwright.wheel.archive import Member, binaries, file_member, pack
-from kernelwright.wheel.repair import repair
-from kernelwright.wheel.stamp import stamp, torch_use
+from kernelwright.wheel.archive import binaries
+from kernelwright.wheel.stamp import torch_use
 from kernelwright.wheel.trial_load import trial_load
 from kernelwright.wheel.verify import Expectations, verify
 
 MACHINE = sysconfig.get_platform().removeprefix("linux-")
 PLATFORM = f"manylinux_2_28_{MACHINE}"
-RECORD = BuildRecord(
-    "cell", "cu130", "13.0", "13.0.88", "gcc 12", "2.11.0", "13.0", "none", "3.11", "8.0;9.0+PTX"
-)
-KERNEL = "__global__ void {0}(float* x) {{ *x += 1; }} void run_{0}() {{ {0}<<<1, 1>>>(0); }}"
 PLAIN = "int answer() { return 42; }"
 CALLS_HELPER = "int helper(); int answer() { return helper(); }"
 HELPER = "int helper() { return 1; }"
 TIED = "namespace c10 { bool get_tracing(); } bool f() { return c10::get_tracing(); }"
 STABLE = 'extern "C" int aoti_torch_dtype_float32(); int f() { return aoti_torch_dtype_float32(); }'
 archs = ArchSet.from_canonical
-
-
-class Workshop:
-    """Compiles tiny libraries, and packs them as a careless setup.py would."""
-
-    def __init__(self, folder, toolchain, env):
-        self.folder, self.toolchain, self.env = folder, toolchain, env
-        self.variables = {**env.variables, "PATH": f"{toolchain.host.bin_dir}:{env.get('PATH')}"}
-        self.count = 0
-
-    def path(self, name):
-        self.count += 1
-        (self.folder / str(self.count)).mkdir()
-        return self.folder / str(self.count) / name
-
-    def run(self, *command):
-        return process.capture(command, env=self.variables).stdout
-
-    def nvcc(self, *arguments):
-        nvcc, ccbin = self.toolchain.toolkit.nvcc, self.toolchain.host.ccbin
-        self.run(nvcc, "-ccbin", ccbin, "-Xcompiler=-fPIC", *arguments)
-
-    def cuda(self, code, wanted, *flags):
-        source = self.path("k.cu")
-        source.write_text(code)
-        self.nvcc("-c", source, "-o", source.with_suffix(".o"), *archs(wanted).nvcc_flags(), *flags)
-        return source.with_suffix(".o")
-
-    def library(self, code="", *inputs, name="libk.so"):
-        target = self.path(name)
-        source = target.with_name("source.cpp")
-        source.write_text(code)
-        host = self.toolchain.host
-        searched = [f"-L{each}" for each in self.toolchain.toolkit.library_dirs]
-        options = ["-shared", "-fPIC", f"-Wl,-soname,{name}", "-Wl,--no-as-needed", "-o", target]
-        self.run(*host.cxx, source, *options, *inputs, *searched, *host.link_flags)
-        return target
-
-    def cuda_library(self, *objects):
-        return self.library("", *objects, "-lcudart_static", "-ldl", "-lrt", "-lpthread")
-
-    def wheel(self, files, tag=f"py3-none-linux_{MACHINE}", requires=()):
-        fields = ["Metadata-Version: 2.4", "Name: pkg", "Version: 0.1"]
-        fields += [f"Requires-Dist: {each}" for each in requires]
-        members = {name: file_member(path) for name, path in files.items()}
-        members["pkg-0.1.dist-info/METADATA"] = Member.of("\n".join(fields).encode() + b"\n")
-        members["pkg-0.1.dist-info/WHEEL"] = Member.of(f"Wheel-Version: 1.0\nTag: {tag}\n".encode())
-        return pack(self.path(f"pkg-0.1-{tag}.whl"), members, self.env, compress=False)
-
-    def repair(self, wheel, **changes):
-        options = {
-            "tools": provision_wheel_tools(self.env, print),
-            "strip": next(self.toolchain.host.bin_dir.glob("*strip")),
-            "platform": PLATFORM,
-            "library_dirs": self.toolchain.toolkit.library_dirs,
-            "exclude": (),
-        }
-        self.out_dir = self.path("out")
-        return repair(wheel, self.out_dir, **options | changes, env=self.env, say=print)
-
-    def stamp(self, wheel, **changes):
-        return stamp(wheel, self.path("out"), dataclasses.replace(RECORD, **changes), self.env)
-
-    def load(self, wheel, python=sys.executable, **options):
-        findings = trial_load(wheel, Path(python), self.env, **options)
-        return {finding.member: finding for finding in findings}
-
-
-@pytest.fixture(scope="module")
-def shop(tmp_path_factory, toolchain, environment):
-    return Workshop(tmp_path_factory.mktemp("shop"), toolchain, environment)
-
-
-@pytest.fixture(scope="module")
-def full_object(shop):
-    return shop.cuda(KERNEL.format("whole"), RECORD.archs)
-
-
-@pytest.fixture(scope="module")
-def cuda_library(shop, full_object):
-    return shop.cuda_library(full_object, shop.cuda("int no_kernels;", "7.5"))
-
-
-@pytest.fixture(scope="module")
-def plain(shop):
-    return shop.library(PLAIN)
-
-
-def said(wheel, check, status="failed", **expect):
-    findings = verify(wheel, Expectations(**expect)).with_status(status)
-    return "\n".join(str(finding) for finding in findings if finding.check == check)
 
 
 def libraries_in(wheel):
@@ -139,10 +39,10 @@ def test_a_right_wheel_passes_every_check_and_is_reproducible(shop, cuda_library
     wheel, again = (shop.stamp(shop.repair(built)) for _ in range(2))
     assert wheel.name == f"pkg-0.1+cu130-py3-none-{PLATFORM}.whl"
     assert wheel.read_bytes() == again.read_bytes()
-    report = verify(wheel, Expectations(archs(RECORD.archs), platform=PLATFORM))
+    report = verify(wheel, Expectations(archs(shop.record.archs), platform=PLATFORM))
     report = report.plus(shop.load(wheel).values())
-    assert [str(each) for each in report.findings if each.status != "passed"] == []
-    assert report.to_dict()["archs"] == RECORD.archs
+    assert [str(each) for each in report.findings if each.status not in ("passed", "note")] == []
+    assert report.to_dict()["archs"] == shop.record.archs
     shipped = binaries(wheel, shop.path("x"))["pkg/cuda.so"]
     assert shipped.stat().st_size < cuda_library.stat().st_size
     assert code_fingerprint(shipped) == code_fingerprint(cuda_library) != code_fingerprint(plain)
@@ -158,9 +58,9 @@ def test_a_right_wheel_passes_every_check_and_is_reproducible(shop, cuda_library
         ("toolchain_12", "9.0;9.0a", ["-Xfatbin=-compress-all"]),
     ],
 )
-def test_fatbins_are_read_as_cuobjdump_reads_them(request, tmp_path, shop, name, wanted, flags):
-    own = Workshop(tmp_path, request.getfixturevalue(name), shop.env)
-    code = KERNEL.format("one") + KERNEL.format("two")
+def test_fatbins_are_read_as_cuobjdump_reads_them(request, shop, name, wanted, flags):
+    own = shop.with_toolchain(request.getfixturevalue(name))
+    code = shop.kernel("one") + shop.kernel("two")
     built = own.cuda(code + "__device__ __noinline__ int no_kernel() { return 1; }", wanted, *flags)
     (fatbin,) = read_fatbins(built)
     assert fatbin.archs == archs(wanted)
@@ -190,13 +90,13 @@ def test_damage_anywhere_is_refused_or_harmless(shop, full_object, plain):
     assert 0 < refused < 300
 
 
-def test_a_truncated_library_fails(shop, plain):
+def test_a_truncated_library_fails(said, shop, plain):
     cut = shop.path("cut.so")
     cut.write_bytes(plain.read_bytes()[:2000])
     assert "pkg/cut.so: Can't be read" in said(shop.wheel({"pkg/cut.so": cut}), "binaries")
 
 
-def test_a_wheel_without_kernels_fails(shop, plain):
+def test_a_wheel_without_kernels_fails(said, shop, plain):
     empty = shop.cuda_library(shop.cuda("int no_kernels;", "8.0"))
     wheel = shop.wheel({"pkg/a.so": plain, "pkg/b.so": empty})
     assert "has no kernels" in said(wheel, "device-code", archs=archs("8.0"))
@@ -204,17 +104,17 @@ def test_a_wheel_without_kernels_fails(shop, plain):
         shop.repair(shop.wheel({}))
 
 
-def test_one_object_that_lacks_an_arch_is_named(shop, full_object, cuda_library):
-    mixed = shop.cuda_library(full_object, shop.cuda(KERNEL.format("narrow"), "8.0"))
+def test_one_object_that_lacks_an_arch_is_named(said, shop, full_object, cuda_library):
+    mixed = shop.cuda_library(full_object, shop.cuda(shop.kernel("narrow"), "8.0"))
     wheel = shop.wheel({"pkg/mixed.so": mixed, "pkg/right.so": cuda_library})
-    wanted = archs(RECORD.archs)
+    wanted = archs(shop.record.archs)
     message = said(wheel, "device-code", archs=wanted)
     assert "pkg/mixed.so: No 9.0 machine code or 9.0 PTX for narrow(float*)" in message
     assert "whole" not in message
     assert not said(wheel, "device-code", archs=wanted, prebuilt=["*/mixed.so"])
 
 
-def test_ptx_and_suffixes_count_and_extra_archs_only_warn(shop, cuda_library):
+def test_ptx_and_suffixes_count_and_extra_archs_only_warn(said, shop, cuda_library):
     wheel = shop.wheel({"pkg/k.so": cuda_library})
     assert "No 8.0 PTX" in said(wheel, "device-code", archs=archs("8.0+PTX"))
     assert "No 9.0a machine code" in said(wheel, "device-code", archs=archs("9.0a"))
@@ -222,9 +122,9 @@ def test_ptx_and_suffixes_count_and_extra_archs_only_warn(shop, cuda_library):
     assert "also holds 9.0" in said(wheel, "device-code", "warning", archs=archs("8.0"))
 
 
-def test_relocatable_code_needs_a_device_link_with_the_same_archs(shop):
-    code = KERNEL.format("child") + "__global__ void parent() { child<<<1, 1>>>(0); }"
-    compiled = shop.cuda(code, RECORD.archs, "-rdc=true")
+def test_relocatable_code_needs_a_device_link_with_the_same_archs(said, shop):
+    code = shop.kernel("child") + "__global__ void parent() { child<<<1, 1>>>(0); }"
+    compiled = shop.cuda(code, shop.record.archs, "-rdc=true")
 
     def faults(linked_for):
         objects = [compiled]
@@ -232,15 +132,15 @@ def test_relocatable_code_needs_a_device_link_with_the_same_archs(shop):
             objects.append(shop.path("link.o"))
             shop.nvcc("-dlink", compiled, "-o", objects[1], *archs(linked_for).nvcc_flags())
         wheel = shop.wheel({"pkg/k.so": shop.cuda_library(*objects, "-lcudadevrt")})
-        wanted = archs(RECORD.archs)
+        wanted = archs(shop.record.archs)
         return "".join(said(wheel, "device-code", s, archs=wanted) for s in ("failed", "warning"))
 
-    assert not faults(RECORD.archs)
+    assert not faults(shop.record.archs)
     assert "No 9.0 machine code" in faults("8.0")
     assert "never device-linked" in faults(None)
 
 
-def test_absolute_run_paths_fail_until_repaired(shop):
+def test_absolute_run_paths_fail_until_repaired(said, shop):
     library = shop.library(PLAIN, "-Wl,-rpath,/build/machine:$ORIGIN/lib:relative")
     wheel = shop.wheel({"pkg/k.so": library})
     assert "'/build/machine'" in said(wheel, "run-paths")
@@ -250,7 +150,7 @@ def test_absolute_run_paths_fail_until_repaired(shop):
     assert b"/build/machine" not in shipped.read_bytes()
 
 
-def test_symbols_newer_than_the_tag(shop):
+def test_symbols_newer_than_the_tag(said, shop):
     script = shop.path("versions")
     script.write_text("GLIBCXX_3.4.30 { *; };")
     newer = shop.library(HELPER, f"-Wl,--version-script={script}", name="libstdc++.so.6")
@@ -276,11 +176,11 @@ def test_symbols_newer_than_the_tag(shop):
         ("libcuda-0123abcd.so.580.65.06", f"py3-none-{PLATFORM}", "bundled-libraries"),
     ],
 )
-def test_members_that_contradict_the_tag_or_must_not_ship(shop, plain, member, tag, check):
+def test_members_that_contradict_the_tag_or_must_not_ship(said, shop, plain, member, tag, check):
     assert member in said(shop.wheel({f"pkg/{member}": plain}, tag), check)
 
 
-def test_only_libraries_without_another_provider_are_bundled(shop):
+def test_only_libraries_without_another_provider_are_bundled(said, shop):
     provided = ["libtorch_cpu.so", "libc10.so", "libgomp.so.1", "libcuda.so.1"]
     provided += ["libcudart.so.12", "libcublas.so.14"]
     needs = [shop.library(name=name) for name in (*provided, "libcurl.so.4", "libtheirs.so")]
@@ -308,11 +208,11 @@ def test_a_library_in_the_wheel_is_reached_and_not_copied(shop):
 def test_a_torch_free_library_gets_its_own_cuda_runtime(shop, full_object):
     repaired = shop.repair(shop.wheel({"pkg/k.so": shop.library("", full_object, "-lcudart")}))
     assert any(name.startswith("pkg.libs/libcudart-") for name in libraries_in(repaired))
-    assert verify(repaired, Expectations(archs(RECORD.archs))).ok
+    assert verify(repaired, Expectations(archs(shop.record.archs))).ok
     assert shop.load(repaired)["pkg/k.so"].status == "passed"
 
 
-def test_a_torch_free_library_finds_cublas_in_its_package(shop, torch_env):
+def test_a_torch_free_library_finds_cublas_in_its_package(said, shop, torch_env):
     files = {"pkg/k.so": shop.library(PLAIN, shop.library(name="libcublas.so.13"))}
     assert "nothing that the wheel requires" in said(shop.wheel(files), "needed-libraries")
     repaired = shop.repair(shop.wheel(files, requires=["nvidia-cublas"]))
@@ -320,7 +220,7 @@ def test_a_torch_free_library_finds_cublas_in_its_package(shop, torch_env):
     assert shop.load(repaired, torch_env.python)["pkg/k.so"].status == "passed"
 
 
-def test_the_torch_requirement_must_match_the_symbols(shop, plain):
+def test_the_torch_requirement_must_match_the_symbols(said, shop, plain):
     tied, stable = ({"pkg/k.so": shop.library(code)} for code in (TIED, STABLE))
     uses = [torch_use(shop.wheel(files)) for files in (tied, stable, {"pkg/k.so": plain})]
     assert uses == ["tied", "stable", "none"]
