@@ -21,11 +21,6 @@ KERNEL = "__global__ void bump(float* x) { *x += %d; }\nvoid go(float* x) { bump
 
 
 def debian_program(program, package):
-    if not shutil.which(program) and os.geteuid() == 0 and shutil.which("apt-get"):
-        # One at a time, also between pytest's workers.
-        apt = ["flock", "/tmp/kernelwright-apt.lock", "apt-get", "-qq", "-oDPkg::Lock::Timeout=300"]
-        subprocess.run([*apt, "update"], check=False)
-        subprocess.run([*apt, "install", "-y", package], check=False)
     return shutil.which(program) or pytest.skip(f"Debian's {package} is not installed")
 
 
