@@ -10,7 +10,10 @@
 
 namespace kernelwright {
 
-// `weight` is [width] and the others are [rows, width].
+// The widest row of the kernels that count its columns in 32 bits: all but Rope and KvBlockCopy.
+constexpr int64_t kMaxRowWidth = 1 << 30;
+
+// `weight` is [width]. The others are [rows, width], and 16-byte aligned.
 struct RmsNorm {
   Dtype dtype;
   const void* x;
@@ -57,7 +60,8 @@ struct KvBlockCopy {
   int64_t copies;
 };
 
-// In both, `x` and `codes` are [rows, width], and `scales` is [rows].
+// In both, `x` and `codes` are [rows, width], and `scales` is [rows]. Quantize needs the first two
+// 16-byte aligned.
 struct Quantize {
   Dtype dtype;
   const void* x;

@@ -1,96 +1,112 @@
 #include <cfloat>
 
+#include "held_row.cuh"
 #include "kernels.h"
-#include "rows.cuh"
+#include "reduce.cuh"
+#include "spread.cuh"
 
 namespace kernelwright {
 
-constexpr int kThreads = 256;
+constexpr int kCopyThreads = 128;
+constexpr int kWordsPerThread = 2;
 
-template <typename Word, int kCount>
-__global__ void __launch_bounds__(kThreads) block_copy_kernel(const KvBlockCopy args) {
-  const Spread<kCount> mine(args.block_bytes / sizeof(Word));
-  const int64_t layer = mine.row / args.copies;
+// A thread's words are all in one block, a step apart, so that it looks up one pair.
+template <typename Word>
+__global__ void __launch_bounds__(kCopyThreads) block_copy_kernel(const KvBlockCopy args) {
+  const int64_t length = args.block_bytes / sizeof(Word), step = ceil_div(length, kWordsPerThread);
+  const int64_t copy = thread_index() / step, column = thread_index() - copy * step;
+  const int64_t layer = copy / args.copies;
   if (layer >= args.layers) return;
 
-  const int64_t* pair = args.pairs + 2 * (mine.row - layer * args.copies);
+  const int64_t* pair = args.pairs + 2 * (copy - layer * args.copies);
   const int64_t from = pair[0], to = pair[1];
   if (from == -1 && to == -1) return;
   const bool in_cache = 0 <= from && from < args.blocks && 0 <= to && to < args.blocks;
   assert(in_cache && "kv_block_copy: a pair names a block that is not in the cache");
 
-  Word* blocks = static_cast<Word*>(args.cache) + layer * args.blocks * mine.packs;
-  Word words[kCount];
-  mine.for_each([&](int k, int64_t column) { words[k] = blocks[from * mine.packs + column]; });
-  mine.for_each([&](int k, int64_t column) { blocks[to * mine.packs + column] = words[k]; });
+  Word* blocks = static_cast<Word*>(args.cache) + layer * args.blocks * length + column;
+  Word words[kWordsPerThread];
+#pragma unroll
+  for (int k = 0; k < kWordsPerThread; ++k) {
+    if (column + k * step < length) words[k] = blocks[from * length + k * step];
+  }
+#pragma unroll
+  for (int k = 0; k < kWordsPerThread; ++k) {
+    if (column + k * step < length) blocks[to * length + k * step] = words[k];
+  }
 }
 
-template <typename Word, int kCount>
+template <typename Word>
 static void copy_blocks(const KvBlockCopy& args, cudaStream_t stream) {
-  const int64_t per_block = Spread<kCount>::threads_per_row(args.block_bytes / sizeof(Word));
-  const unsigned grid = blocks_for(args.layers * args.copies * per_block, kThreads);
-  block_copy_kernel<Word, kCount><<<grid, kThreads, 0, stream>>>(args);
+  const int64_t per_block = ceil_div(args.block_bytes / sizeof(Word), kWordsPerThread);
+  const unsigned grid = blocks_for(args.layers * args.copies * per_block, kCopyThreads);
+  block_copy_kernel<Word><<<grid, kCopyThreads, 0, stream>>>(args);
 }
 
 void launch(const KvBlockCopy& args, cudaStream_t stream) {
   const uintptr_t offsets = reinterpret_cast<uintptr_t>(args.cache) | args.block_bytes;
-  if (offsets % kWidestAccess == 0) return copy_blocks<uint4, 2>(args, stream);
-  copy_blocks<uint8_t, 8>(args, stream);
+  if (offsets % kWidestAccess == 0) return copy_blocks<uint4>(args, stream);
+  copy_blocks<uint8_t>(args, stream);
 }
 
 // cpu/ternary_op.cpp has the same arithmetic, so that both devices give the same bits.
-template <typename P>
+template <typename Row>
 __global__ void __launch_bounds__(kMaxThreads) quantize_kernel(const Quantize args) {
-  HeldRow<P> held(args.rows, args.width);
-  const auto read = [&](int64_t column) { return P::load(args.x, held.start + column); };
+  using T = typename Row::Item;
+  Row held(args.rows, args.width);
+  const T* x = static_cast<const T*>(args.x) + held.start;
+  const auto read = [&](auto& pack, int column) { pack.load(x + column); };
 
   // Magnitudes compare as their bits do, and then a NaN wins, which fmaxf would drop.
   unsigned largest = 0;
-  held.first_pass(read, [&](const P& x, int64_t) {
+  held.first_pass(read, [&](auto pack, int) {
 #pragma unroll
-    for (int i = 0; i < P::size; ++i) largest = max(largest, __float_as_uint(x[i]) & 0x7fffffffu);
+    for (int i = 0; i < pack.size; ++i) largest = max(largest, __float_as_uint(pack[i]) << 1);
   });
   largest = reduce_row(largest, [](unsigned a, unsigned b) { return max(a, b); });
-  float scale = __fdiv_rn(__uint_as_float(largest), 127.0f);
+  float scale = __fdiv_rn(__uint_as_float(largest >> 1), 127.0f);
   if (scale < FLT_MIN) scale = FLT_MIN;
   if (threadIdx.x == 0 && held.row < args.rows) args.scales[held.row] = scale;
 
   const float inverse = __frcp_rn(scale);
-  held.second_pass(read, [&](const P& x, int64_t column) {
-    const auto codes = Pack<int8_t, P::size>::of([&](int i) { return x[i] * inverse; });
-    codes.store(args.codes, held.start + column);
+  held.second_pass(read, [&](auto pack, int column) {
+    using Codes = Pack<int8_t, decltype(pack)::size>;
+    Codes::of([&](int i) { return pack[i] * inverse; }).store(args.codes + held.start + column);
   });
 }
 
 void launch(const Quantize& args, cudaStream_t stream) {
-  with_pack(args.dtype, args.width, {args.x, args.codes}, [&](auto pack) {
-    using P = decltype(pack);
-    const dim3 block = block_for_rows<P>(args.width / P::size);
-    quantize_kernel<P><<<blocks_for(args.rows, block.y), block, 0, stream>>>(args);
+  with_row(args.dtype, args.width, [&](auto* row) {
+    using Row = std::remove_pointer_t<decltype(row)>;
+    const dim3 block = Row::block_for(args.width);
+    quantize_kernel<Row><<<blocks_for(args.rows, block.y), block, 0, stream>>>(args);
   });
 }
 
-template <typename P, int kCount>
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(const Dequantize args) {
-  using Codes = Pack<int8_t, P::size>;
-  const Spread<kCount> mine(args.width / P::size);
-  if (mine.row >= args.rows) return;
-  const int64_t start = mine.row * mine.packs;
+template <typename P, typename Share>
+__global__ void __launch_bounds__(Share::threads) dequantize_kernel(const Dequantize args) {
+  const Share mine(args.rows, args.width / P::size);
+  const int8_t* first_codes = args.codes + mine.first * P::size;
+  const float* first_scale = args.scales + mine.row;
+  auto* x = static_cast<typename P::Item*>(args.x) + mine.first * P::size;
 
-  const float scale = args.scales[mine.row];
-  Codes codes[kCount];
-  mine.for_each([&](int k, int64_t column) { codes[k] = Codes::load(args.codes, start + column); });
-  mine.for_each([&](int k, int64_t column) {
-    P::of([&](int i) { return codes[k][i] * scale; }).store(args.x, start + column);
+  Pack<int8_t, P::size> codes[Share::count];
+  float scales[Share::count];
+  mine.for_each([&](int k, int packs_on, int rows_on) {
+    codes[k].load(first_codes + packs_on * P::size);
+    scales[k] = first_scale[rows_on];
+  });
+  mine.for_each([&](int k, int packs_on, int) {
+    P::of([&](int i) { return codes[k][i] * scales[k]; }).store(x + packs_on * P::size);
   });
 }
 
 void launch(const Dequantize& args, cudaStream_t stream) {
   with_pack(args.dtype, args.width, {args.codes, args.x}, [&](auto pack) {
     using P = decltype(pack);
-    constexpr int kCount = P::size == 1 ? 8 : 2;
-    const int64_t threads = args.rows * Spread<kCount>::threads_per_row(args.width / P::size);
-    dequantize_kernel<P, kCount><<<blocks_for(threads, kThreads), kThreads, 0, stream>>>(args);
+    using Share = Spread<P::size == 1 ? 8 : 2>;
+    const unsigned blocks = Share::blocks(args.rows, args.width / P::size);
+    dequantize_kernel<P, Share><<<blocks, Share::threads, 0, stream>>>(args);
   });
 }
 

@@ -10,18 +10,24 @@
 namespace kernelwright {
 namespace {
 
-// `residual` and `sum` are both null, or both dense.
+void require_row_fits(const OpCall& call, const Tensor& x) {
+  call.require(width_of(x) <= kMaxRowWidth, "the last dimension must be at most ", kMaxRowWidth,
+               ", but the input has shape ", ShapeOf{x});
+}
+
+// `residual` and `sum` are both null, or both dense and aligned.
 Tensor normalize(const CudaCall& call, const Tensor& x, const Tensor& weight, double eps,
                  const void* residual, void* sum) {
   const Dtype dtype = call.float_dtype();
   const int64_t width = width_of(x);
+  require_row_fits(call, x);
   call.require_like_first("weight", weight);
   call.require_shape("weight", weight, {width}, "to match x's last dimension");
   call.require(eps >= 0, "eps must be zero or more, but is ", eps);
 
   Tensor y = new_empty(x, x.sizes());
   if (y.numel() == 0) return y;
-  const Tensor dense_x = dense(x), dense_weight = dense(weight);
+  const Tensor dense_x = dense_and_aligned(x), dense_weight = dense(weight);
   call.run(RmsNorm{dtype, dense_x.const_data_ptr(), residual, dense_weight.const_data_ptr(),
                    y.mutable_data_ptr(), sum, y.numel() / width, width, static_cast<float>(eps)});
   return y;
@@ -38,7 +44,7 @@ std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual,
   call.require(residual.sizes().equals(x.sizes()), "residual must have x's shape, ", ShapeOf{x},
                ", but has ", ShapeOf{residual});
 
-  const Tensor dense_residual = dense(residual);
+  const Tensor dense_residual = dense_and_aligned(residual);
   Tensor sum = new_empty(x, x.sizes());
   const void* addend = dense_residual.const_data_ptr();
   return {normalize(call, x, weight, eps, addend, sum.mutable_data_ptr()), sum};
@@ -47,6 +53,7 @@ std::tuple<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual,
 Tensor silu_and_mul(const Tensor& x) {
   const CudaCall call("silu_and_mul", "x", x);
   const Dtype dtype = call.float_dtype();
+  require_row_fits(call, x);
   call.require(width_of(x) % 2 == 0, "x's last dimension must be even, but x has shape ",
                ShapeOf{x});
 
@@ -105,11 +112,12 @@ std::tuple<Tensor, Tensor> quantize(const CudaCall& call, const Tensor& x) {
   const Dtype dtype = call.float_dtype();
   call.require(width_of(x) > 0, "x's last dimension must not be empty, but x has shape ",
                ShapeOf{x});
+  require_row_fits(call, x);
 
   Tensor codes = new_empty(x, x.sizes(), ScalarType::Char);
   Tensor scales = new_empty(x, leading_shape(x), ScalarType::Float);
   if (x.numel() == 0) return {codes, scales};
-  const Tensor dense_x = dense(x);
+  const Tensor dense_x = dense_and_aligned(x);
   call.run(Quantize{dtype, dense_x.const_data_ptr(), mutable_items_of<int8_t>(codes),
                     mutable_items_of<float>(scales), scales.numel(), width_of(x)});
   return {codes, scales};
@@ -122,6 +130,7 @@ std::tuple<Tensor, Tensor> kv_quantize(const Tensor& x) {
 Tensor kv_dequantize(const Tensor& codes, const Tensor& scales, ScalarType type) {
   const CudaCall call("kv_dequantize", "codes", codes);
   const Dtype dtype = call.float_dtype("dtype", type);
+  require_row_fits(call, codes);
   call.require_tensor("codes", codes, ScalarType::Char);
   call.require_tensor("scales", scales, ScalarType::Float);
   call.require_shape("scales", scales, leading_shape(codes), "to match the rows of codes");

@@ -31,6 +31,7 @@ template <> struct Access<8> { using Word = uint2; };
 
 template <typename T, int N>
 struct Pack {
+  using Item = T;
   using Word = typename Access<sizeof(T) * N>::Word;
   static constexpr int size = N;
   static constexpr int words = sizeof(T) * N / sizeof(Word);
@@ -47,24 +48,37 @@ struct Pack {
     return pack;
   }
 
-  __device__ static Pack load(const void* array, int64_t index) {
-    Pack pack;
-    copy(&pack, static_cast<const Pack*>(array) + index);
-    return pack;
-  }
-
-  __device__ void store(void* array, int64_t index) const {
-    copy(static_cast<Pack*>(array) + index, this);
-  }
-
- private:
-  __device__ static void copy(Pack* to, const Pack* from) {
+  // The whole pack, at an address that is aligned for it.
+  __device__ void load(const T* from) {
 #pragma unroll
-    for (int i = 0; i < words; ++i) {
-      reinterpret_cast<Word*>(to)[i] = reinterpret_cast<const Word*>(from)[i];
-    }
+    for (int i = 0; i < words; ++i) word(i) = reinterpret_cast<const Word*>(from)[i];
+  }
+
+  __device__ void store(T* to) const { *reinterpret_cast<Word*>(to) = only_word(); }
+
+  // For data that the kernel is done with, and that should leave the cache first.
+  __device__ void load_last_time(const T* from) {
+    word(0) = __ldcs(reinterpret_cast<const Word*>(from));
+  }
+
+  __device__ void store_streaming(T* to) const { __stcs(reinterpret_cast<Word*>(to), only_word()); }
+
+  __device__ void load_from_any_address(const T* from) {
+    if (reinterpret_cast<uintptr_t>(from) % sizeof(Word) == 0) return load(from);
+#pragma unroll
+    for (int i = 0; i < N; ++i) items[i] = from[i];
+  }
+
+  __device__ Word& word(int i) { return reinterpret_cast<Word*>(items)[i]; }
+
+  __device__ Word only_word() const {
+    static_assert(words == 1);
+    return *reinterpret_cast<const Word*>(items);
   }
 };
+
+template <typename T>
+using WidePack = Pack<T, kWidestAccess / sizeof(T)>;
 
 // Calls `body` with a value of the dtype's C++ type.
 template <typename F>
@@ -88,7 +102,7 @@ void with_pack(Dtype dtype, int64_t width, std::initializer_list<const void*> ar
     uintptr_t offsets = width * sizeof(T);
     for (const void* array : arrays) offsets |= reinterpret_cast<uintptr_t>(array);
     if (offsets % kWidestAccess == 0) {
-      body(Pack<T, kWidestAccess / sizeof(T)>{});
+      body(WidePack<T>{});
     } else {
       body(Pack<T, 1>{});
     }

@@ -1,48 +1,55 @@
+#include "held_row.cuh"
 #include "kernels.h"
-#include "rows.cuh"
+#include "reduce.cuh"
 
 namespace kernelwright {
 
-template <typename P, bool kAddResidual>
+template <typename Row, bool kAddResidual>
 __global__ void __launch_bounds__(kMaxThreads) rms_norm_kernel(const RmsNorm args) {
-  HeldRow<P> held(args.rows, args.width);
-  const int64_t start = held.start;
+  using T = typename Row::Item;
+  Row held(args.rows, args.width);
+  const T* x = static_cast<const T*>(args.x) + held.start;
+  const T* residual = static_cast<const T*>(args.residual) + held.start;
+  T* sum = static_cast<T*>(args.sum) + held.start;
+  T* y = static_cast<T*>(args.y) + held.start;
 
   float squares = 0.0f;
   held.first_pass(
-      [&](int64_t column) {
-        const P x = P::load(args.x, start + column);
+      [&](auto& pack, int column) {
+        pack.load(x + column);
         if constexpr (kAddResidual) {
-          const P residual = P::load(args.residual, start + column);
-          return P::of([&](int i) { return x[i] + residual[i]; });
-        } else {
-          return x;
+          auto addend = pack;
+          addend.load(residual + column);
+          pack = pack.of([&](int i) { return pack[i] + addend[i]; });
         }
       },
-      [&](const P& x, int64_t column) {
-        if (kAddResidual) x.store(args.sum, start + column);
+      [&](auto pack, int column) {
+        if constexpr (kAddResidual) pack.store(sum + column);
 #pragma unroll
-        for (int i = 0; i < P::size; ++i) squares += x[i] * x[i];
+        for (int i = 0; i < pack.size; ++i) squares += pack[i] * pack[i];
       });
   squares = reduce_row(squares, [](float a, float b) { return a + b; });
-  const float scale = rsqrtf(squares / args.width + args.eps);
+  const float scale = rsqrtf(__fdividef(squares, static_cast<int>(args.width)) + args.eps);
 
+  const T* input = kAddResidual ? sum : x;
   held.second_pass(
-      [&](int64_t column) { return P::load(kAddResidual ? args.sum : args.x, start + column); },
-      [&](const P& x, int64_t column) {
-        const P weight = P::load(args.weight, column);
-        P::of([&](int i) { return x[i] * scale * weight[i]; }).store(args.y, start + column);
+      [&](auto& pack, int column) { pack.load_last_time(input + column); },
+      [&](auto pack, int column) {
+        auto weight = pack;
+        weight.load_from_any_address(static_cast<const T*>(args.weight) + column);
+        pack = pack.of([&](int i) { return pack[i] * scale * weight[i]; });
+        // The result must not push the tiles that will be read again out of the cache.
+        Row::plain ? pack.store(y + column) : pack.store_streaming(y + column);
       });
 }
 
 void launch(const RmsNorm& args, cudaStream_t stream) {
-  const auto run = [&](auto pack) {
-    using P = decltype(pack);
-    const auto kernel = args.residual ? rms_norm_kernel<P, true> : rms_norm_kernel<P, false>;
-    const dim3 block = block_for_rows<P>(args.width / P::size);
+  with_row(args.dtype, args.width, [&](auto* row) {
+    using Row = std::remove_pointer_t<decltype(row)>;
+    const auto kernel = args.residual ? rms_norm_kernel<Row, true> : rms_norm_kernel<Row, false>;
+    const dim3 block = Row::block_for(args.width);
     kernel<<<blocks_for(args.rows, block.y), block, 0, stream>>>(args);
-  };
-  with_pack(args.dtype, args.width, {args.x, args.residual, args.weight, args.y, args.sum}, run);
+  });
 }
 
 }  // namespace kernelwright

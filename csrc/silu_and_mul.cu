@@ -1,34 +1,39 @@
 #include "kernels.h"
-#include "rows.cuh"
+#include "pack.cuh"
+#include "spread.cuh"
 
 namespace kernelwright {
 
-constexpr int kThreads = 256;
-
 __device__ inline float silu(float x) { return __fdividef(x, 1.0f + expf(-x)); }
 
-template <typename P, int kCount>
-__global__ void __launch_bounds__(kThreads) silu_and_mul_kernel(const SiluAndMul args) {
-  const Spread<kCount> mine(args.width / P::size);
-  if (mine.row >= args.rows) return;
-  const int64_t start = mine.row * mine.packs;
+template <typename P, typename Share>
+__global__ void __launch_bounds__(Share::threads) silu_and_mul_kernel(const SiluAndMul args) {
+  using T = typename P::Item;
+  const int width = args.width;
+  const Share mine(args.rows, width / P::size);
+  const T* x = static_cast<const T*>(args.x) + mine.first * P::size + mine.row * width;
+  T* y = static_cast<T*>(args.y) + mine.first * P::size;
 
-  P gate[kCount], up[kCount];
-  mine.for_each([&](int k, int64_t column) {
-    gate[k] = P::load(args.x, 2 * start + column);
-    up[k] = P::load(args.x, 2 * start + mine.packs + column);
+  P gate[Share::count] = {}, up[Share::count] = {};
+  mine.for_each([&](int k, int packs_on, int rows_on) {
+    const T* gates = x + rows_on * width + packs_on * P::size;
+    gate[k].load(gates);
+    up[k].load(gates + width);
   });
-  mine.for_each([&](int k, int64_t column) {
-    P::of([&](int i) { return silu(gate[k][i]) * up[k][i]; }).store(args.y, start + column);
-  });
+  // Outside for_each, whose branches would keep these from overlapping.
+#pragma unroll
+  for (int k = 0; k < Share::count; ++k) {
+    up[k] = P::of([&](int i) { return silu(gate[k][i]) * up[k][i]; });
+  }
+  mine.for_each([&](int k, int packs_on, int) { up[k].store(y + packs_on * P::size); });
 }
 
 void launch(const SiluAndMul& args, cudaStream_t stream) {
   with_pack(args.dtype, args.width, {args.x, args.y}, [&](auto pack) {
     using P = decltype(pack);
-    constexpr int kCount = P::size == 1 ? 8 : 1;
-    const int64_t threads = args.rows * Spread<kCount>::threads_per_row(args.width / P::size);
-    silu_and_mul_kernel<P, kCount><<<blocks_for(threads, kThreads), kThreads, 0, stream>>>(args);
+    using Share = Spread<P::size == 1 ? 16 : 1>;
+    const unsigned blocks = Share::blocks(args.rows, args.width / P::size);
+    silu_and_mul_kernel<P, Share><<<blocks, Share::threads, 0, stream>>>(args);
   });
 }
 

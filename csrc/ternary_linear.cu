@@ -1,5 +1,6 @@
 #include "kernels.h"
-#include "rows.cuh"
+#include "pack.cuh"
+#include "reduce.cuh"
 
 namespace kernelwright {
 
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kThreads) ternary_linear_kernel(const TernaryL
   // The weights are masked but not shifted, so quarter q's sums are 4^q times too large.
   int sums[kOutputsPerWarp][kQuarters] = {};
   int sum_of_codes = 0;
-#pragma unroll 2
+#pragma unroll 1
   for (int column = lane; column < packs; column += kWarpSize) {
     uint4 weights[kOutputsPerWarp];
 #pragma unroll

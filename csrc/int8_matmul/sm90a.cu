@@ -35,12 +35,15 @@ using Gemm = cutlass::gemm::device::GemmUniversalAdapter<
 
 const char* launch_sm90a(const Int8Matmul& args, cudaStream_t stream) {
   const auto [a, b, c, m, n, k] = args;
-  const auto rows_of = [](int64_t width) { return cute::make_stride(width, cute::_1{}, int64_t{0}); };
+  const auto rows_of = [](int64_t width) {
+    return cute::make_stride(width, cute::_1{}, int64_t{0});
+  };
   Gemm::Arguments arguments{cutlass::gemm::GemmUniversalMode::kGemm,
                             {m, n, k},
                             {a, rows_of(k), b, rows_of(k)},
                             {{}, nullptr, rows_of(n), c, rows_of(n)}};
-  arguments.scheduler.max_swizzle_size = 8;
+  // Swizzling helps the cache, but pads each side to whole groups of tiles.
+  arguments.scheduler.max_swizzle_size = m >= 4096 && n >= 4096 ? 8 : 1;
   return run<Gemm>(arguments, stream);
 }
 

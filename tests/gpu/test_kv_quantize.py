@@ -66,6 +66,7 @@ def test_more_elements_than_32_bits_count(ops, exact_codes, assert_rounds_to, hu
         (lambda x: x.char(), "float32, float16 or bfloat16, but is Char"),
         (lambda x: x[0, 0], "x must have at least one dimension"),
         (lambda x: x[:, :0], r"must not be empty, but x has shape \[4, 0\]"),
+        (lambda x: x[0, :1].expand(2**30 + 1), "must be at most 1073741824"),
         (lambda x: x.requires_grad_(), "no backward pass"),
     ],
 )

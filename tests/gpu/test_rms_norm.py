@@ -3,7 +3,7 @@ import pytest
 pytestmark = pytest.mark.gpu
 
 # Either side of a pack, a warp, a block and what a block can hold in registers.
-WIDTHS = [1, 2, 7, 8, 24, 127, 128, 129, 768, 1032, 4096, 4099, 5120, 32768, 32776, 100_003, 98_312]
+WIDTHS = [1, 2, 7, 8, 24, 127, 128, 129, 768, 1032, 4096, 4099, 8192, 8200, 32776, 98_312, 100_003]
 
 
 def exact(x, weight, eps=1e-6):
@@ -63,6 +63,7 @@ def test_more_elements_than_32_bits_count(ops, randn, assert_rounds_to, huge):
         (lambda x, w: {"x": x.cpu()}, "x must be on a CUDA device, but is on cpu"),
         (lambda x, w: {"x": x.double()}, "float32, float16 or bfloat16, but is Double"),
         (lambda x, w: {"x": x[0, 0]}, "x must have at least one dimension"),
+        (lambda x, w: {"x": w[:1].expand(2**30 + 1)}, "must be at most 1073741824"),
         (lambda x, w: {"weight": w.cpu()}, r"weight must be on x's device, cuda:\d, but is on cpu"),
         (lambda x, w: {"weight": w.half()}, "weight must have x's dtype, Float, but has Half"),
         (lambda x, w: {"weight": w[:7]}, r"weight must have shape \[8\] .* but has \[7\]"),

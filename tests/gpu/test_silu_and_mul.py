@@ -9,7 +9,7 @@ def exact(x):
     return gate * gate.sigmoid() * up
 
 
-@pytest.mark.parametrize("width", [1, 3, 4, 8, 12, 255, 256, 2056, 14336, 100_003])
+@pytest.mark.parametrize("width", [1, 3, 4, 8, 12, 255, 256, 257, 2056, 14336, 100_003])
 def test_any_width(ops, randn, assert_rounds_to, dtype, width):
     x = 4 * randn(37, 2 * width, dtype=dtype)
     assert_rounds_to(ops.silu_and_mul(x), exact(x), dtype)
