@@ -1,4 +1,4 @@
-"""Loads the compiled kernels, which register themselves as torch ops."""
+"""Loads the kernels, which register themselves as torch ops: prebuilt, or else compiled now."""
 
 from __future__ import annotations
 
@@ -8,24 +8,44 @@ from typing import Any
 
 import torch
 
-_MODULE = "kernelwright_ops._C"
+from kernelwright.errors import KernelwrightError, ToolchainError
+from kernelwright.jit import Spec
+from kernelwright_ops._kernels import cpu_ops, ops
+
+#: Only a built wheel has it.
+_GUARD = "kernelwright_ops._kernelwright_guard"
 
 
 def load_ops() -> Any:
-    """The namespace of the ops. The binary links to torch's libraries, so torch comes first."""
-    if importlib.util.find_spec(_MODULE) is None:
-        raise ImportError(
-            "This copy of kernelwright was installed without its compiled kernels.\n"
-            "In a checkout, run `nox -s build` and install a wheel from dist/, or compile them "
-            "with `KERNELWRIGHT_BUILD_NATIVE=1 pip install --no-build-isolation .`",
-            name=_MODULE,
-        )
+    """The namespace of the ops. `served()` tells where they came from."""
+    guard = importlib.import_module(_GUARD) if importlib.util.find_spec(_GUARD) else None
+    if guard:
+        # A GPU that the wheel lacks is left to the loader, which can compile for it.
+        guard.check_torch()
     try:
-        importlib.import_module(_MODULE)
-    except ImportError as error:
-        raise ImportError(
-            f"The compiled kernels did not load under torch {torch.__version__}: {error}\n"
-            "They need a CUDA build of torch 2.10 or later.",
-            name=_MODULE,
-        ) from error
-    return torch.ops.kernelwright_ops
+        return _load()
+    except KernelwrightError as error:
+        raise ImportError(f"The kernels could not be loaded. {error}", name=__package__) from None
+
+
+def served() -> str:
+    """Which route served the ops, and why those before it didn't."""
+    return str(ops.served or cpu_ops.served)
+
+
+def _load() -> Any:
+    if not torch.version.cuda:
+        return cpu_ops.load()
+    if _is_built(ops) or torch.cuda.device_count():
+        return ops.load()
+    # With no GPU, the CPU's ops are worth having where the others can't be had at once.
+    if _is_built(cpu_ops):
+        return cpu_ops.load()
+    try:
+        return ops.load()
+    except ToolchainError:
+        return cpu_ops.load()
+
+
+def _is_built(spec: Spec) -> bool:
+    return spec.find().route != "compile"

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Iterable
 
 from kernelwright.cell import Cell
 from kernelwright.cli.options import Commands, add_command, add_matrix, planned
 from kernelwright.environment import Environment
-from kernelwright.pipeline.planning import require_cells
+from kernelwright.pipeline.planning import Project, require_cells
 from kernelwright.text import table_text
 
 PLAN_FORMAT = 1
@@ -21,19 +22,11 @@ def add_commands(commands: Commands) -> None:
 
 
 def plan(options: argparse.Namespace, env: Environment) -> None:
-    from kernelwright.provision import missing_downloads
-    from kernelwright.provision.lock_file import under_lock
-
     project, matrix = planned(options, env)
     require_cells(matrix)
     cells = [_facts(cell) for cell in matrix.cells]
-    downloads = list(
-        dict.fromkeys(
-            each
-            for cell in matrix.cells
-            for each in missing_downloads(cell, under_lock(project.root, cell, env))
-        )
-    )
+    needed = (each for cell in matrix.cells for each in _downloads(cell, project, env))
+    downloads = list(dict.fromkeys(needed))
     if options.json:
         dropped = [each._asdict() for each in matrix.dropped]
         answer = {"cells": cells, "dropped": dropped, "downloads": downloads, "notes": matrix.notes}
@@ -47,6 +40,17 @@ def plan(options: argparse.Namespace, env: Environment) -> None:
     ):
         if lines:
             print(f"\n{heading}:", *lines, sep="\n  ")
+
+
+def _downloads(cell: Cell, project: Project, env: Environment) -> Iterable[str]:
+    from kernelwright.pipeline.companions import project_of
+    from kernelwright.pipeline.light_torch import headers_suffice
+    from kernelwright.provision import missing_downloads
+    from kernelwright.provision.lock_file import under_lock
+
+    pinned = under_lock(project.root, cell, env)
+    only_headers = headers_suffice(project_of(cell, project).root, cell, pinned)
+    return missing_downloads(cell, pinned, only_headers=only_headers)
 
 
 def _facts(cell: Cell) -> dict[str, str]:

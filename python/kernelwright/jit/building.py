@@ -16,19 +16,20 @@ from pathlib import Path
 from kernelwright.arch import ArchSet
 from kernelwright.arch_list import ArchReader
 from kernelwright.compile.configure import Compilers
+from kernelwright.compile.installed import Say
 from kernelwright.compile.journal import Journal
 from kernelwright.compile.library import Library
 from kernelwright.compile.local import LocalBuild
 from kernelwright.compile.plan import Plan
 from kernelwright.compile.store import Store
 from kernelwright.environment import Environment
-from kernelwright.errors import ArchError, BuildError, InputError
+from kernelwright.errors import ArchError, BuildError, InputError, ToolchainError
 from kernelwright.files import replacing
 from kernelwright.jit import cache, sources
 from kernelwright.jit.archs import Request, archs_for
 from kernelwright.jit.compilers import compilers_for
 from kernelwright.jit.libraries import library_of
-from kernelwright.jit.routes import COMPILE, Search
+from kernelwright.jit.routes import Search
 from kernelwright.jit.spec import Spec
 from kernelwright.toolchain.cuda import nvcc_archs
 
@@ -52,10 +53,9 @@ def notify(line: str) -> None:
 
 def require_permission(search: Search, env: Environment) -> None:
     if env.switch(FORBID_VARIABLE):
-        reasons = str(search.found(COMPILE, None)).partition("\n")[2]
         raise CompileError(
             f"{search.spec.full_name} is not built, and {FORBID_VARIABLE} forbids compiling:\n"
-            f"{reasons}",
+            f"{search.reasons}",
             "Install a kernel-cache wheel that fits, or run `kernelwright warm` without it set.",
         )
 
@@ -68,7 +68,7 @@ def turn_to_build(search: Search, env: Environment) -> contextlib.AbstractContex
 def build_into_cache(search: Search, request: Request, env: Environment, verbose: bool) -> str:
     spec, say = search.spec, notify if verbose else lambda line: None
     with _private_folder(env) as folder:
-        compilers = compilers_for([spec], env, say, notify)
+        compilers = _compilers(search, env, say)
         archs = _archs(search, request, compilers, env)
         notify(
             f"compiling {spec.full_name}" + (f" for {archs} ({request.origin})" if archs else "")
@@ -101,6 +101,14 @@ def link_all(
         lines = next((each["messages"] for each in events if each["status"]), "").splitlines()
         output = ["The compiler's output:", *lines[:_OUTPUT_LINES]] if len(lines) > 1 else []
         raise CompileError("\n".join([error.message, *output]), error.advice) from None
+
+
+def _compilers(search: Search, env: Environment, say: Say) -> Compilers:
+    try:
+        return compilers_for([search.spec], env, say, notify)
+    except ToolchainError as error:
+        why = f"{search.spec.full_name} has to be compiled:\n{search.reasons}"
+        raise ToolchainError(f"{why}\n{error.message}", error.advice) from None
 
 
 def _archs(search: Search, request: Request, compilers: Compilers, env: Environment) -> ArchSet:

@@ -18,7 +18,6 @@ from kernelwright.compile.installed import (
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.jit.spec import Spec
-from kernelwright.targets import DEFAULT_TARGET, complete
 
 PROVISION_VARIABLE = "KERNELWRIGHT_PROVISION"
 
@@ -51,6 +50,7 @@ def compilers_for(specs: Sequence[Spec], env: Environment, say: Say, notify: Say
 def _provisioned(with_cuda: bool, env: Environment, say: Say) -> Compilers:
     from kernelwright.provision import provision_toolchain
     from kernelwright.provision.gcc import provision_gcc
+    from kernelwright.targets import DEFAULT_TARGET, complete
 
     torch, python = installed_torch(), Path(sysconfig.get_path("include"))
     host = provision_gcc(env, say)[0]

@@ -84,6 +84,11 @@ class Search:
         earlier = {each: why for each, why in self.passed_over.items() if each != route}
         return Found(self.spec.full_name, route, path, earlier)
 
+    @property
+    def reasons(self) -> str:
+        """Why none of the routes before a compile served."""
+        return str(self.found(COMPILE, None)).partition("\n")[2]
+
     def first(self) -> Found:
         return next(self.fitting(), None) or self.found(COMPILE, None)
 
