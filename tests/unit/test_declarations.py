@@ -24,10 +24,11 @@ from kernelwright.compile.configure import Compilers
 from kernelwright.compile.library import Site
 from kernelwright.compile.plan import plan_libraries
 from kernelwright.compile.selection import Goal, Selector
+from kernelwright.config import Config
 from kernelwright.config.switches import Switches
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ToolchainError
-from kernelwright.extension.backends import asked_backend
+from kernelwright.extension.backends import asked_backend, compilers_for
 from kernelwright.toolchain import rocm
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.toolchain.toolkit import toolkit_at
@@ -302,3 +303,34 @@ def test_an_aarch64_host_takes_the_sbsa_layout(tmp_path, monkeypatch):
     toolkit = toolkit_at(tmp_path, tmp_path / "bin/nvcc", "13.0", "a test")
     assert toolkit.include_dirs == (tmp_path / "targets/sbsa-linux/include",)
     assert toolkit.stub_dirs == (tmp_path / "targets/sbsa-linux/lib/stubs",)
+
+
+@pytest.mark.parametrize(
+    ("sources", "variables", "falls_back"),
+    [
+        (["a.cpp", Feature("gpu", "k.cu")], {}, True),
+        (["a.cpp", Feature("gpu", "k.cu")], {"P_BUILD_CUDA": "1"}, False),
+        (["a.cpp", "k.cu"], {}, False),
+    ],
+)
+def test_only_optional_device_code_does_without_a_toolkit(
+    monkeypatch, sources, variables, falls_back
+):
+    def without_toolkit(backend, *_, **__):
+        if backend == "cuda":
+            raise ToolchainError("No CUDA toolkit was found.")
+        return backend
+
+    monkeypatch.setattr("kernelwright.extension.backends.installed_compilers", without_toolkit)
+    monkeypatch.setattr("kernelwright.extension.backends.installed_torch", lambda: None)
+    arguments = (
+        [SharedLibrary("m", sources)],
+        Config(),
+        Switches(Environment(variables), "P"),
+        print,
+    )
+    if falls_back:
+        assert compilers_for(*arguments) == "cpu"
+    else:
+        with pytest.raises(ToolchainError, match="No CUDA toolkit"):
+            compilers_for(*arguments)

@@ -31,8 +31,12 @@ class Goal(NamedTuple):
     gfx: Sequence[str] = ()
     #: Of CUDA or ROCm.
     release: Release | None = None
-    #: A cell is one of several that get the same switches.
     in_cell: bool = False
+
+    @property
+    def is_cpu_cell(self) -> bool:
+        """It gets the same switches as the other cells, though no GPU feature was meant for it."""
+        return self.in_cell and self.backend == "cpu"
 
 
 class _Scope(NamedTuple):
@@ -150,8 +154,7 @@ class Selector:
             return self._switched_on(group, scope, name)
         except (_Unavailable, ToolchainError) as problem:
             reason, *advice = problem.args
-            # The same switch reaches the +cpu cell, where no GPU feature was meant.
-            if asked and not (self._goal.in_cell and self._goal.backend == "cpu"):
+            if asked and not self._goal.is_cpu_cell:
                 message = f"{variable} asks for {name}, but {reason.rstrip('.')}."
                 raise InputError(
                     message, *advice or [f"Change that, or unset {variable}."]

@@ -55,7 +55,7 @@ def build_all(
     made = [
         each for each in extensions if isinstance(each, MakeLibrary) and _fits(each, goal, note)
     ]
-    _check_feature_switches(selector, switches)
+    _check_feature_switches(selector, switches, goal)
     for name, found in selector.dependencies.items():
         say(f"{name} is at {found.root}.")
 
@@ -127,7 +127,7 @@ def _libraries(
 
 
 def _fits(library: MakeLibrary, goal: Goal, note: Callable[[str], None]) -> bool:
-    reason = library.where.wrong_backend(goal.backend)
+    reason = library.where.wrong_platform() or library.where.wrong_backend(goal.backend)
     if not library.where.backends and library.uses_cuda and goal.backend == "cpu":
         reason = "it uses the GPU, and this is a cpu build"
     if reason:
@@ -135,14 +135,19 @@ def _fits(library: MakeLibrary, goal: Goal, note: Callable[[str], None]) -> bool
     return not reason
 
 
-def _check_feature_switches(selector: Selector, switches: Switches) -> None:
-    """One that starts with our own prefix may be meant for another project."""
+def _check_feature_switches(selector: Selector, switches: Switches, goal: Goal) -> None:
+    for name, is_on in selector.features.items():
+        if not is_on and switches.switch(f"ENABLE_{name}") and not goal.is_cpu_cell:
+            raise InputError(
+                f"{switches.variable(f'ENABLE_{name}')} asks for {name}, but what holds it is off.",
+                "Switch on the feature that it is part of, or unset that variable.",
+            )
     start, known = f"{switches.prefix}_ENABLE_", [name.lower() for name in selector.features]
     for variable in sorted(switches.env.variables):
         name = variable.removeprefix(start).lower()
         if variable.startswith(start) and name not in known and switches.env.get(variable):
             advice = did_you_mean(name, known) if known else "The project has none."
-            if switches.prefix != OUR_PREFIX:
+            if switches.prefix != OUR_PREFIX:  # ours may be meant for another project
                 raise InputError(f"{variable} names no feature of this project.", advice)
             say(f"Warning: {variable} names no feature of this project. {advice}")
 

@@ -17,7 +17,6 @@ from kernelwright.config.switches import OUR_PREFIX, Switches
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, reported
 from kernelwright.extension.backends import compilers_for
-from kernelwright.extension.building import say
 from kernelwright.extension.command import BuildExtension
 from kernelwright.extension.declare import Declared
 
@@ -38,7 +37,7 @@ def setup(**attributes: Any) -> Any:
     ours = [each for each in extensions if isinstance(each, Declared)]
     switches = Switches(env, config.env_prefix)
     if ours and not native:
-        say(f"No native code is compiled. {switches.variable('BUILD_NATIVE')}=1 would do that.")
+        _tell(f"No native code is compiled. {switches.variable('BUILD_NATIVE')}=1 would do that.")
     left_out = [each for each in ours if not (native and _is_for_this_platform(each))]
     extensions = [each for each in extensions if each not in left_out]
     ours = [each for each in ours if each not in left_out]
@@ -77,8 +76,13 @@ def builds_native(config: Config, env: Environment) -> bool:
 
 def _is_for_this_platform(extension: Declared) -> bool:
     if reason := extension.where.wrong_platform():
-        say(f"Left out {extension.name}: {reason}.")
+        _tell(f"Left out {extension.name}: {reason}.")
     return not reason
+
+
+def _tell(line: str) -> None:
+    """Standard output belongs to `setup.py --version` and its like."""
+    print(line, file=sys.stderr)
 
 
 def _for_every_python(base: Any) -> Any:

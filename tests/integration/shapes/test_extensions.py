@@ -3,80 +3,19 @@
 import json
 import platform
 import shutil
-import sys
 import tarfile
 import zipfile
 from pathlib import Path
 
 import pytest
 
-import kernelwright
-from kernelwright import process
 from kernelwright.binary.elf import read_elf
-from kernelwright.binary.fatbin import read_fatbins
 
-PROJECTS = Path(__file__).parents[1] / "projects"
+PROJECTS = Path(__file__).parents[2] / "projects"
 AWKWARD = "a b$c:d'e,中文"
-CALL = """
-import ctypes, sys
-function = getattr(ctypes.CDLL(sys.argv[1]), sys.argv[2])
-function.restype = getattr(ctypes, sys.argv[3])
-result = function(*map(int, sys.argv[4:]))
-print(result.decode() if isinstance(result, bytes) else result, end="")
-"""
 needs_hipcc = pytest.mark.skipif(
     not shutil.which("hipcc"), reason="needs hipcc, libamdhip64-dev and rocm-device-libs"
 )
-
-
-class Machine:
-    """A user's machine, on which a toolkit, a compiler and torch are installed."""
-
-    def __init__(self, environment, toolchain, torch_env, folder):
-        self.python = torch_env.python
-        (folder / "kernelwright").symlink_to(Path(kernelwright.__file__).parent)
-        self.variables = {
-            **environment.variables,
-            "PYTHONPATH": str(folder),
-            "PATH": f"{toolchain.host.bin_dir}:{environment.variables['PATH']}",
-            "CUDA_HOME": str(toolchain.toolkit.root),
-            "CC": process.show(toolchain.host.cc),
-            "CXX": process.show(toolchain.host.cxx),
-            "TORCH_CUDA_ARCH_LIST": "9.0",
-        }
-
-    def run(self, root, *arguments, fails=False, **variables):
-        env = {**self.variables, **{name: str(value) for name, value in variables.items()}}
-        done = process.capture([self.python, *arguments], env=env, cwd=root, check=False)
-        assert bool(done.status) == fails, done.output
-        assert "Traceback" not in done.output, done.output
-        return done.output
-
-    def build(self, root, **options):
-        return self.run(root, "setup.py", "build_ext", "--inplace", **options)
-
-    def hook(self, root, name, **options):
-        """Calls one hook of our backend, and returns the file that it wrote and its output."""
-        shutil.rmtree(root / "out", ignore_errors=True)
-        script = f"import kernelwright.backend as backend; backend.{name}('out')"
-        output = self.run(root, "-c", script, **options)
-        (file,) = (root / "out").iterdir()
-        return file, output
-
-    def call(self, library, function, *arguments, returns="c_int"):
-        text = self.run("/", "-c", CALL, library, function, returns, *map(str, arguments))
-        return int(text) if returns == "c_int" else text
-
-    def facts(self, library):
-        pairs = (
-            line.split("=") for line in self.call(library, "facts", returns="c_char_p").split()
-        )
-        return {name: value for name, value in pairs if name != value}
-
-
-@pytest.fixture(scope="module")
-def machine(environment, toolchain, torch_env, tmp_path_factory):
-    return Machine(environment, toolchain, torch_env, tmp_path_factory.mktemp("installed"))
 
 
 def unpacked(wheel, folder):
@@ -89,26 +28,11 @@ def libraries_in(folder):
     return sorted(each.name.partition(".")[0] for each in folder.glob("*.so"))
 
 
-def archs_of_kernels(library):
-    """By the kernel's mangled name."""
-    fatbins = [each for each in read_fatbins(library) if not each.relocatable]
-    return {
-        name: str(it.archs) for it in fatbins for image in it.images for name in image.kernels()
-    }
-
-
 def without_pybind11(root):
     """That module takes as long as all the others together."""
     lines = (root / "setup.py").read_text().splitlines()
     (root / "setup.py").write_text("\n".join(it for it in lines if "Pybind11Extension(" not in it))
     return root
-
-
-def declaring(extensions, **files):
-    names = "CUTLASS_FMHA, CUTLASS_UTIL, MEM_EFF_ATTENTION, CUDAExtension, Feature, SharedLibrary"
-    script = f"from kernelwright import {names}, setup\n"
-    script += f"setup(name='tiny', version='1.0', py_modules=[], ext_modules=[{extensions}])\n"
-    return {"setup.py": script, **{name.replace("_", "."): text for name, text in files.items()}}
 
 
 @pytest.fixture(scope="module")
@@ -156,17 +80,17 @@ def test_sources_of_one_name_and_one_source_in_two_libraries_stay_apart(machine,
     assert machine.facts(plain) == {"__cplusplus": "201703L", "TOOLBOX_BACKEND_CPU": "1"}
 
 
-def test_each_source_gets_its_own_archs(toolbox):
-    assert archs_of_kernels(toolbox[0] / "libcore.so") == {
+def test_each_source_gets_its_own_archs(machine, toolbox):
+    assert machine.archs_of_kernels(toolbox[0] / "libcore.so") == {
         "_Z4fillPi": "8.0;9.0",
         "_Z9on_amperePi": "8.0",
         "_Z9on_hopperv": "9.0a",
     }
 
 
-def test_relocatable_code_is_device_linked_for_the_same_archs(toolbox):
+def test_relocatable_code_is_device_linked_for_the_same_archs(machine, toolbox):
     library = toolbox[0] / "librdc.so"
-    assert archs_of_kernels(library)["_Z10call_twicePi"] == "8.0;9.0"
+    assert machine.archs_of_kernels(library)["_Z10call_twicePi"] == "8.0;9.0"
     assert not [name for name in read_elf(library).undefined if "cudaRegister" in name]
 
 
@@ -184,7 +108,7 @@ def test_a_pybind11_module_does_without_torch(machine, toolbox):
 def test_a_makefile_runs_out_of_tree_and_gets_the_archs(machine, toolbox):
     package, source, _ = toolbox
     assert machine.call(package / "libmade.so", "made") == 42
-    assert archs_of_kernels(package / "libmade.so") == {"_Z11made_kernelPi": "8.0;9.0"}
+    assert machine.archs_of_kernels(package / "libmade.so") == {"_Z11made_kernelPi": "8.0;9.0"}
     assert sorted(each.name for each in (source / "native").iterdir()) == ["Makefile", "made.cu"]
 
 
@@ -224,6 +148,7 @@ def test_the_same_tree_then_builds_for_the_cpu_and_without_native_code(machine, 
         ({"TOOLBOX_SCALE_PATH": "vendor/unit"}, "is not scale: it has no include/scale.h"),
         ({"TOOLBOX_MAX_JOBS": "many"}, "TOOLBOX_MAX_JOBS='many' is not a positive whole number"),
         ({"TOOLBOX_BACKEND": "rocm", "ROCM_HOME": "/nowhere"}, "is not a ROCm SDK"),
+        ({"TORCH_CUDA_ARCH_LIST": "native", "CUDA_VISIBLE_DEVICES": ""}, "no GPU is visible"),
         ({"TORCH_CUDA_ARCH_LIST": "7.0"}, "CUDA 13.0 can't build 7.0"),
     ],
 )
@@ -251,13 +176,14 @@ def test_the_matrix_has_a_cpu_cell_and_records_what_was_declared(cli, project):
     assert "Feature wgmma is on, for 9.0a." in done.stdout
 
 
-def test_an_editable_torch_install_follows_its_headers(machine, project):
-    root = project("torch_shapes")
+def test_an_editable_torch_install_follows_its_headers(machine, project, tmp_path):
+    root = project("torch_shapes", folder=AWKWARD)
+    machine = machine.setting(KERNELWRIGHT_CACHE_DIR=str(tmp_path / f"cache {AWKWARD}"))
     wheel, _ = machine.hook(root, "build_editable")
     assert "-cp310-abi3-" in wheel.name
     script = "import torch, pair._device; print(torch.ops.pair.answer())"
     assert machine.run(root, "-c", script) == "42\n"
-    assert archs_of_kernels(root / "pair/_device.abi3.so") == {"_Z4fillPi": "9.0"}
+    assert machine.archs_of_kernels(root / "pair/_device.abi3.so") == {"_Z4fillPi": "9.0"}
     host = root / "pair/_host.abi3.so"
     assert "cudaGetErrorName" not in read_elf(host).undefined
     assert "no work to do" in machine.build(root)
@@ -273,7 +199,7 @@ def test_an_editable_torch_install_follows_its_headers(machine, project):
         assert "pair-1.0/common/answer.cuh" in archive.getnames()
 
 
-def test_no_object_crosses_between_toolkits(machine, project, toolchain, toolchain_12):
+def test_no_object_crosses_between_toolkits(machine, project, declaring, toolchain, toolchain_12):
     source = '__global__ void k() {}\nextern "C" int major() { return __CUDACC_VER_MAJOR__; }'
     root = project(files=declaring("SharedLibrary('libtiny', 'k.cu')", k_cu=source))
     for tools, major in ((toolchain_12, 12), (toolchain, 13), (toolchain_12, 12)):
@@ -282,7 +208,9 @@ def test_no_object_crosses_between_toolkits(machine, project, toolchain, toolcha
         assert machine.call(unpacked(wheel, root / "seen") / "libtiny.so", "major") == major
 
 
-def test_torchs_spelling_of_a_device_link_and_a_feature_that_only_adds_an_arch(machine, project):
+def test_torchs_spelling_of_a_device_link_and_a_feature_that_only_adds_an_arch(
+    machine, project, declaring
+):
     flags = "{'nvcc': ['-rdc=true'], 'nvcc_dlink': ['-Xnvlink=--verbose']}"
     extensions = f"""
         SharedLibrary('librdc', 'csrc/rdc_*.cu', dlink=True, extra_compile_args={flags}),
@@ -291,8 +219,8 @@ def test_torchs_spelling_of_a_device_link_and_a_feature_that_only_adds_an_arch(m
     root = project("toolbox", declaring(extensions))
     (root / "pyproject.toml").unlink()
     assert "nvlink info" in machine.build(root)
-    assert archs_of_kernels(root / "librdc.so")["_Z10call_twicePi"] == "9.0"
-    assert archs_of_kernels(root / "libboth.so") == {"_Z4fillPi": "9.0;9.0a"}
+    assert machine.archs_of_kernels(root / "librdc.so")["_Z10call_twicePi"] == "9.0"
+    assert machine.archs_of_kernels(root / "libboth.so") == {"_Z4fillPi": "9.0;9.0a"}
 
 
 def test_a_build_without_ninja_runs_one_job_at_a_time(machine, project):
@@ -312,10 +240,16 @@ def test_a_build_without_ninja_runs_one_job_at_a_time(machine, project):
 
 
 @needs_hipcc
-def test_the_same_declaration_builds_for_rocm(machine, project, cli):
+def test_the_same_declaration_builds_for_rocm(machine, project, cli, torch_env):
+    """The package index has no ROCm torch, so this one is a version file and a real hipify."""
+    site = project(
+        files={"torch/version.py": "__version__ = '2.11.0'\nhip = '5.2.0'"}, folder="site"
+    )
+    (site / "torch/utils").symlink_to(torch_env.torch.root / "utils")
+    machine = machine.setting(PYTHONPATH=f"{site}:{machine.variables['PYTHONPATH']}")
     root = without_pybind11(project("toolbox"))
     before = {each: each.read_bytes() for each in root.glob("[ci]*/**/*") if each.is_file()}
-    rocm = {"TOOLBOX_BACKEND": "rocm", "PYTORCH_ROCM_ARCH": "gfx90a:xnack-;gfx1030"}
+    rocm = {"PYTORCH_ROCM_ARCH": "gfx90a:xnack-;gfx1030"}
     log = machine.build(root, CC="gcc", CXX="g++", PATH="/usr/bin:/bin", **rocm)
     core = root / "toolbox/libcore.so"
     assert {each: each.read_bytes() for each in root.glob("[ci]*/**/*") if each.is_file()} == before
@@ -334,62 +268,7 @@ def test_the_same_declaration_builds_for_rocm(machine, project, cli):
     assert "gfx908" in cli("verify", core, "--archs", "gfx908", status=1).output
 
 
-@pytest.fixture(scope="module")
-def with_cutlass(machine, tmp_path_factory):
-    """A PYTHONPATH that holds NVIDIA's wheel."""
-    folder = tmp_path_factory.mktemp("cutlass")
-    install = ["pip", "install", "--no-deps", "--target", folder, "nvidia-cutlass==4.2.0.0"]
-    process.capture([sys.executable, "-m", "uv", *install], env=machine.variables)
-    return f"{machine.variables['PYTHONPATH']}:{folder}"
-
-
-def test_cutlass_is_found_in_nvidias_wheel(machine, project, with_cutlass):
-    source = """
-        #include <cutlass/version.h>
-        #include <cutlass/util/exceptions.h>
-        #include <gemm_kernel_utils.h>
-        extern "C" int major() { return CUTLASS_MAJOR * KERNELWRIGHT_HAS_CUTLASS_FMHA; }
-        """
-    extension = "SharedLibrary('libtiny', 'k.cu', dependencies=[CUTLASS_UTIL, CUTLASS_FMHA])"
-    root = project(files=declaring(extension, k_cu=source))
-    assert "Or install nvidia-cutlass" in machine.build(root, fails=True)
-    log = machine.build(root, PYTHONPATH=with_cutlass)
-    assert "Using cutlass from site-packages/cutlass_library/source." in log
-    assert machine.call(root / "libtiny.so", "major") == 4
-
-
-def test_a_checkout_of_torch_lends_only_its_attention_headers(machine, project, with_cutlass):
-    source = """
-        #include <ATen/native/transformers/cuda/mem_eff_attention/kernel_forward.h>
-        #if __has_include(<ATen/Neighbour.h>)
-        #error "the checkout would shadow the installed torch"
-        #endif
-        extern "C" int origin() { return FROM_CHECKOUT; }
-        """
-    checkout = {
-        "pytorch/aten/src/ATen/Neighbour.h": "",
-        "pytorch/aten/src/ATen/native/transformers/cuda/mem_eff_attention/kernel_forward.h": (
-            "#define FROM_CHECKOUT 6"
-        ),
-    }
-    extension = "SharedLibrary('libtiny', 'k.cpp', cuda=True, dependencies=[MEM_EFF_ATTENTION])"
-    root = project(files=declaring(extension, k_cpp=source) | checkout)
-    machine.build(root, PYTHONPATH=with_cutlass, KERNELWRIGHT_MEM_EFF_ATTENTION_PATH="pytorch")
-    assert machine.call(root / "libtiny.so", "origin") == 6
-
-
-@pytest.mark.slow
-def test_torchs_installed_attention_headers_compile(machine, project, with_cutlass):
-    source = """
-        #include <ATen/native/transformers/cuda/mem_eff_attention/kernel_forward.h>
-        using Attention = PyTorchMemEffAttention::AttentionKernel<
-            cutlass::half_t, cutlass::arch::Sm80, true, 64, 64, 64>;
-        __global__ void attend(Attention::Params params) {
-          if (params.advance_to_block()) Attention::attention_kernel(params);
-        }
-        """
-    extension = "CUDAExtension('_tiny', 'k.cu', dependencies=[MEM_EFF_ATTENTION])"
-    root = project(files=declaring(extension, k_cu=source))
-    machine.build(root, PYTHONPATH=with_cutlass)
-    (library,) = root.glob("_tiny*.so")
-    assert list(archs_of_kernels(library).values()) == ["9.0"]
+def test_asking_for_a_part_of_a_feature_that_is_off_is_an_error(machine, project, declaring):
+    sources = "['a.c', Feature('outer', Feature('inner', 'b.c'), default=False)]"
+    root = project(files=declaring(f"SharedLibrary('libtiny', {sources})", a_c="", b_c=""))
+    assert "what holds it is off" in machine.build(root, fails=True, KERNELWRIGHT_ENABLE_INNER=1)
