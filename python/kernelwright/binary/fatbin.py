@@ -39,6 +39,7 @@ _KINDS: dict[int, Kind] = {1: "ptx", 2: "sass", 8: "lto"}
 _COMPRESSIONS: dict[int, Compression] = {0x2000: "lz4", 0x8000: "zstd"}
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _IS_KERNEL = 0x10  # in a cubin symbol's st_other
+_TABLES_AND_NOTES = (2, 3, 7)  # section types
 _PTX_KERNEL = re.compile(rb"\.entry\s+([\w$%]+)")
 _TOOLKIT = re.compile(rb"compilation tools, release (\d+)\.(\d)")
 
@@ -156,9 +157,9 @@ def _cubin_code(content: bytes, arch: Arch) -> Code:
     if not content.startswith(ELF64_LITTLE_ENDIAN):
         raise DamagedBinaryError(f"its image for {arch} is not a cubin")
     cubin = io.BytesIO(content)
-    sections = read_sections(cubin)
-    symbols = read_symbols(cubin, sections, ".symtab")
-    kernels = {each.name: each.size for each in symbols if each.defined and each.other & _IS_KERNEL}
+    sections = read_sections(cubin, _TABLES_AND_NOTES)
+    symbols = read_symbols(cubin, sections, ".symtab", _IS_KERNEL)
+    kernels = {each.name: each.size for each in symbols if each.defined}
     if note := section_named(sections, ".note.nv.tkinfo"):
         found = _TOOLKIT.search(read_at(cubin, note.offset, note.size))
         return Code(kernels, Release(int(found[1]), int(found[2])) if found else None)

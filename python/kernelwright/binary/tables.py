@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from kernelwright.errors import InputError
@@ -37,6 +37,9 @@ class Section(NamedTuple):
     offset: int
     size: int
     link: int
+
+
+_BLANK = Section("", 0, 0, 0, 0)
 
 
 class Symbol(NamedTuple):
@@ -77,7 +80,8 @@ def skip_padding(file: IO[bytes], position: int, end: int) -> int:
     return end
 
 
-def read_sections(file: IO[bytes]) -> list[Section]:
+def read_sections(file: IO[bytes], types: Container[int] | None = None) -> list[Section]:
+    """With `types`, the others are blank. A cubin has several sections for each kernel."""
     start, count, names_index = _HEADER.unpack(read_at(file, 0, _HEADER.size))
     if not start:
         return []
@@ -88,14 +92,20 @@ def read_sections(file: IO[bytes]) -> list[Section]:
     if names_index >= len(rows):
         raise DamagedBinaryError("its section names are missing")
     names = _Strings(read_at(file, *rows[names_index][2:4]))
-    return [Section(names.at(name), *rest) for name, *rest in rows]
+    return [
+        Section(names.at(row[0]), *row[1:]) if types is None or row[1] in types else _BLANK
+        for row in rows
+    ]
 
 
 def section_named(sections: Sequence[Section], name: str) -> Section | None:
     return next((section for section in sections if section.name == name), None)
 
 
-def read_symbols(file: IO[bytes], sections: Sequence[Section], table: str) -> Iterator[Symbol]:
+def read_symbols(
+    file: IO[bytes], sections: Sequence[Section], table: str, flags: int = 0
+) -> Iterator[Symbol]:
+    """Those that have `flags` in their `other` field."""
     section = section_named(sections, table)
     if section is None:
         return
@@ -104,7 +114,7 @@ def read_symbols(file: IO[bytes], sections: Sequence[Section], table: str) -> It
     names = _Strings(read_at(file, sections[section.link].offset, sections[section.link].size))
     rows = _rows(file, section.offset, section.size, _SYMBOL)
     for row, (name, info, other, home, size) in enumerate(rows):
-        if name:
+        if name and other & flags == flags:
             yield Symbol(names.at(name), info >> 4, info & 15, other, home != 0, size, row)
 
 

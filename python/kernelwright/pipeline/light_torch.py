@@ -13,13 +13,11 @@ from kernelwright.provision.torch_env import installed_torch
 from kernelwright.provision.torch_headers import FULL_TORCH
 from kernelwright.wheel.libraries import provider_of
 
-_SWITCHES = (FULL_TORCH, "KERNELWRIGHT_TRIAL_LOAD")
-
 
 def headers_suffice(project: Path, cell: Cell, env: Environment) -> bool:
     """The whole torch is preferred once it is there, as it allows the trial load."""
     # A part of a wheel can't be checked against the hash in a lock file.
-    if cell.system or isinstance(env, PinnedEnvironment) or any(map(env.switch, _SWITCHES)):
+    if cell.system or isinstance(env, PinnedEnvironment) or env.switch(FULL_TORCH):
         return False
     return not installed_torch(cell.python, cell.torch, env) and _only_declares(
         project / "setup.py"

@@ -69,7 +69,6 @@ def test_a_wheel_built_from_headers_loads_under_the_real_torch(
         ("import helpers", {}, False),
         ("libraries = ['cublas']", {}, False),
         ("", {"KERNELWRIGHT_FULL_TORCH": "1"}, False),
-        ("", {"KERNELWRIGHT_TRIAL_LOAD": "1"}, False),
     ],
 )
 def test_what_needs_the_whole_torch(project, tmp_path, addition, variables, suffice):

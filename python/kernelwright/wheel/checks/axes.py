@@ -38,6 +38,8 @@ def check_python(contents: Binaries) -> list[Finding]:
 
 
 def check_torch(contents: Binaries) -> list[Finding]:
+    if contents.is_torch_itself:
+        return []
     tying = {name for symbols in contents.tying_symbols.values() for name in symbols}
     if tying:
         # Operators are the part that a port has to think about; the rest comes with the headers.
