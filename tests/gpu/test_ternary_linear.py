@@ -126,3 +126,10 @@ def test_packing_has_a_fixed_layout_and_takes_only_ternary_matrices(ops, torch, 
             ops.pack_ternary(torch.full((2, 64), value))
     with pytest.raises(ValueError, match=r"multiple of 64, but has shape \[2, 60\]"):
         ops.pack_ternary(ternary(2, 60))
+
+
+@pytest.mark.parametrize("target", [("cpu", "auto")], ids=["cpu"])
+def test_traces_to_one_graph(ops, torch, randn, ternary):
+    arguments = randn(3, 64), ops.pack_ternary(ternary(8, 64)), randn(8)
+    traced = torch.compile(ops.ternary_linear, fullgraph=True, backend="aot_eager")
+    assert traced(*arguments).equal(ops.ternary_linear(*arguments))
