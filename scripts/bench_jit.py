@@ -37,8 +37,10 @@ torch::Tensor scale(torch::Tensor x, double factor) {
 """
 OP_SOURCES = {
     "kernel.cu": "__global__ void idle() {}\nvoid launch() { idle<<<1, 1>>>(); }\n",
-    "op.cpp": "#include <torch/library.h>\nvoid launch();\n"
-    'TORCH_LIBRARY(bench, m) { m.def("launch", &launch); }\n',
+    "op.cpp": "#include <torch/csrc/stable/library.h>\nvoid launch();\n"
+    'STABLE_TORCH_LIBRARY(bench, m) { m.def("launch() -> ()"); }\n'
+    "STABLE_TORCH_LIBRARY_IMPL(bench, CompositeExplicitAutograd, m) {\n"
+    '  m.impl("launch", TORCH_BOX(&launch));\n}\n',
 }
 #: The clock runs over the loader's import and the call, and over the call alone.
 TIMED = """

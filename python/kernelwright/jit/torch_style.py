@@ -112,7 +112,7 @@ def _loaded(spec: Spec, build_directory: StrPath | None, verbose: bool) -> Any:
 def _options(cxx: Words, nvcc: Words, link: Words, folders: Sequence[StrPath]) -> dict[str, Any]:
     return {
         "cxx_flags": [*_TORCHS_HOST_FLAGS, *_words(cxx)],
-        "nvcc_flags": _words(nvcc),
+        "nvcc_flags": ["-O0", *_words(nvcc)],  # nvcc's -O is for host code alone
         "link_flags": _words(link),
         "include_dirs": [os.path.abspath(each) for each in folders],
     }

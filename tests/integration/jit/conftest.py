@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import ninja
+import packaging
 import pytest
 
 import kernelwright
@@ -113,9 +114,14 @@ def user(project, toolchain, environment, tmp_path):
         "PYTHONPATH": str(tmp_path / "tool"),
         "PATH": f"{ninja.BIN_DIR}:{environment.variables['PATH']}",
     }
-    # kernelwright alone, as its neighbours may belong to another Python environment.
+    # These alone, as their neighbours may belong to another Python environment.
     (tmp_path / "tool").mkdir()
-    (tmp_path / "tool/kernelwright").symlink_to(Path(kernelwright.__file__).parent)
+    for package in (kernelwright, packaging):
+        (tmp_path / "tool" / package.__name__).symlink_to(Path(package.__file__).parent)
+    # Every test's cache is cold, but for the knowledge that nvcc and g++ work together.
+    (environment.cache_dir / "probes").mkdir(parents=True, exist_ok=True)
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/probes").symlink_to(environment.cache_dir / "probes")
     return User(project("declared"), variables)
 
 

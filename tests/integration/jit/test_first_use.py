@@ -52,7 +52,7 @@ def test_one_switch_forbids_compiling(user):
     error = user.code(user.loading(), status=1, KERNELWRIGHT_NO_COMPILE=1).stderr
     assert "KERNELWRIGHT_NO_COMPILE forbids compiling" in error
     assert "no kernel-cache wheel: demo_kernel_cache is not installed" in error
-    assert not user.cache.exists()
+    assert not user.libraries
 
 
 def test_workers_of_two_cuda_majors_or_torches_are_kept_apart(user, toolchain_12):
@@ -215,6 +215,7 @@ def test_tvm_ffi(user):
     assert user.load("ffi", KERNELWRIGHT_NO_COMPILE=1) == "5 cache"
 
 
+@pytest.mark.slow
 def test_pybind11_without_torch(user):
     pytest.importorskip("pybind11", reason="pybind11 is not installed")
     user.declare("""

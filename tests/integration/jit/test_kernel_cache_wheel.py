@@ -79,7 +79,11 @@ def test_rebuilds_are_incremental_and_a_removed_kernel_is_not_packaged(user, tmp
 @pytest.mark.parametrize(
     ("variables", "archs"),
     [
-        ({"TORCH_CUDA_ARCH_LIST": ""}, "7.5;8.0;8.6;8.9;9.0;10.0;12.0+PTX"),
+        pytest.param(
+            {"TORCH_CUDA_ARCH_LIST": ""},
+            "7.5;8.0;8.6;8.9;9.0;10.0;12.0+PTX",
+            marks=pytest.mark.slow,
+        ),
         ({"TVM_FFI_CUDA_ARCH_LIST": "9.0a"}, "9.0a"),
     ],
 )

@@ -35,6 +35,7 @@ def test_the_extension_serves_until_its_sources_change(torch_user):
     assert "op: extension" in user.explain("op")
 
 
+@pytest.mark.slow
 def test_load_takes_torchs_arguments(torch_user):
     torch_user.write("op.cpp", STABLE_OP)
     done = torch_user.code("""
