@@ -16,6 +16,27 @@ TINY = Path(__file__).parents[1] / "projects/tiny"
 SETTINGS = 'targets = [{ cuda = "13.0" }]\npypi-cell = "cu130"\n[archs]\ndefault = "9.0"\n'
 WHEEL = "tiny_ops-1.0+cu130-py3-none-manylinux_2_28_x86_64.whl"
 PART = "build/release/wheels/cu130-default"
+#: Each of TORCH_CHECK, -lineinfo and a device link puts paths into a plain build.
+WITH_TORCH = {
+    "tiny_ops/__init__.py": "",
+    "csrc/check.cpp": """
+        #include <c10/util/Exception.h>
+        void check(int x) { TORCH_CHECK(x); }
+        """,
+    "setup.py": """
+        from setuptools import setup
+        from torch.utils.cpp_extension import BuildExtension, CUDAExtension
+
+        sources = ["csrc/kernel.cu", "csrc/check.cpp"]
+        flags = {"cxx": ["-g"], "nvcc": ["-lineinfo", "-rdc=true"]}
+        setup(
+            name="tiny-ops",
+            packages=["tiny_ops"],
+            ext_modules=[CUDAExtension("tiny_ops._C", sources, extra_compile_args=flags)],
+            cmdclass={"build_ext": BuildExtension},
+        )
+        """,
+}
 
 
 def git(root, *commands):
@@ -83,11 +104,10 @@ def test_a_cold_build_in_another_folder_gives_the_same_bytes(released_once, cli,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cuda", ["12.8", "13.0"])
-@pytest.mark.parametrize("name", ["tiny", "classic"])
-def test_two_cold_builds_are_equal(project, cli, tmp_path, name, cuda):
+def test_two_cold_builds_with_torchs_builder_are_equal(project, cli, tmp_path, cuda):
     digests = set()
     for folder in ("one", "deeper/an other"):
-        root, cache = project(name, folder=folder), tmp_path / f"cache-{len(folder)}"
+        root, cache = project("tiny", WITH_TORCH, folder=folder), tmp_path / f"cache-{len(folder)}"
         axes = ("--cuda", cuda, "--python", "3.12", "--archs", "9.0+PTX")
         cli("build", root, *axes, KERNELWRIGHT_CACHE_DIR=cache)
         (wheel,) = root.glob("dist/*/*.whl")
