@@ -282,6 +282,9 @@ def test_provisions_what_the_wheel_was_built_with(gate, project, monkeypatch):
         ({"cuda": "14.0"}, "needs a driver for CUDA 14"),
         ({"tag": "py3-none-win_amd64"}, "it is for win_amd64"),
         ({"archs": ""}, "no build record"),
+        ({"files": {"demo_kernel_cache/op.so": ""}}, "it is a kernel-cache wheel"),
+        ({"files": {"demo_kernel_cache/op.so": "", "demo/__init__.py": ""}}, None),
+        ({"backend": "cpu", "cuda": ""}, "it is a cpu build"),
     ],
 )
 def test_fit_to_the_machine(tmp_path, wheel, reason):

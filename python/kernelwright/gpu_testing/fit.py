@@ -16,6 +16,10 @@ from kernelwright.versions import Release
 def machine_misfit(wheel: Wheel, device: Device, driver: Driver) -> str | None:
     if wheel.record is None:
         return "it has no build record, so kernelwright did not build it"
+    if wheel.is_kernel_cache:
+        return "it is a kernel-cache wheel, which has no tests of its own"
+    if wheel.record.backend != "cuda":
+        return f"it is a {wheel.record.backend} build"
     platforms = {tag.platform for tag in wheel.tags}
     if platforms.isdisjoint(["any", *tags.platform_tags()]):
         return f"it is for {', '.join(sorted(platforms))}, which this machine is not"

@@ -31,6 +31,8 @@ class Wheel:
     requirements: list[Requirement]
     #: None if kernelwright did not build it.
     record: BuildRecord | None
+    #: It holds only precompiled kernels for another package, so no test imports it.
+    is_kernel_cache: bool = False
 
 
 def find_wheels(folder: Path) -> list[Wheel]:
@@ -64,6 +66,12 @@ def packages_in(site: Path) -> list[str]:
     return sorted(found)
 
 
+def _is_kernel_cache(names: list[str]) -> bool:
+    tops = {name.partition("/")[0] for name in names}
+    packages = [top for top in tops if not top.endswith((".dist-info", ".libs"))]
+    return bool(packages) and all(each.endswith("_kernel_cache") for each in packages)
+
+
 def _read(path: Path) -> Wheel:
     try:
         with zipfile.ZipFile(path) as archive:
@@ -80,6 +88,7 @@ def _read(path: Path) -> Wheel:
             SpecifierSet(metadata.get("Requires-Python", "")),
             [Requirement(line) for line in metadata.get_all("Requires-Dist", [])],
             None if record is None else BuildRecord.from_json(record, f"The record in {path}"),
+            _is_kernel_cache(names),
         )
     except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(
