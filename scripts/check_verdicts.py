@@ -84,7 +84,8 @@ def build(name: str, folder: Path, nvcc: list[str], env: Environment) -> None:
     stem, tag = f"{name}-1+cu{''.join(release)}", f"py3-none-linux_{platform.machine()}"
     texts = [SOURCE.format(number=number) for number in (1, 2)]
     with tempfile.TemporaryDirectory() as scratch:
-        objects, library = [], Path(scratch, "k.so")
+        objects: list[str] = []
+        library = Path(scratch, "k.so")
         for text, archs in zip(
             ["".join(texts)] if case.one_source else texts,
             (case.first, case.second or case.first),

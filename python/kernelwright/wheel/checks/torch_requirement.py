@@ -27,13 +27,12 @@ def check(contents: Contents, torches: list[TorchChoice]) -> list[Finding]:
 
 
 def _faults(contents: Contents, torches: list[TorchChoice]) -> Iterator[Finding]:
-    use, record = contents.torch_use, contents.record
+    use, record, specifier = contents.torch_use, contents.record, contents.torch_specifier
     if use == "none":
         return
     if record and record.torch_abi not in (use, "tied"):
         yield _wrong_claim(contents, record)
         return
-    specifier = contents.torch_specifier
     admitted = _admitted(specifier, record)
     said = f"requires torch{specifier}" if contents.torch_requirements else "doesn't require torch"
     if record and not specifier.contains(record.torch, prereleases=True):
