@@ -62,6 +62,7 @@ def _identity(entry: Listed) -> dict[str, Any]:
         "channel": entry.channel,
         "cuda": None if _is_cpu(entry) else entry.cuda,
         "builtWith": str(Release.of(entry.torch)),
+        "needsTorch": bool(entry.requires_torch),
         "size": entry.size,
     }
 
