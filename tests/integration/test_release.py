@@ -115,6 +115,7 @@ def test_two_cold_builds_with_torchs_builder_are_equal(project, cli, tmp_path, c
     assert len(digests) == 1
 
 
+@pytest.mark.slow
 def test_a_nightly_needs_no_tag_and_names_its_commit(root, cli):
     git(root, "commit --allow-empty -m More")
     cli("release", root, "--nightly", CUDA_VISIBLE_DEVICES="")
