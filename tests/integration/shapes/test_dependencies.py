@@ -56,6 +56,7 @@ def test_a_checkout_of_torch_lends_only_its_attention_headers(
 @pytest.mark.slow
 def test_torchs_installed_attention_headers_compile(machine, project, declaring, with_cutlass):
     source = """
+        #include <tuple>  // torch's header uses it without saying so
         #include <ATen/native/transformers/cuda/mem_eff_attention/kernel_forward.h>
         using Attention = PyTorchMemEffAttention::AttentionKernel<
             cutlass::half_t, cutlass::arch::Sm80, true, 64, 64, 64>;
