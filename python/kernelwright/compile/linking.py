@@ -32,6 +32,13 @@ def with_runtime(program: list[str], line: CommandLine, link_flags: list[str]) -
     return [*program, *line.words, *reset, state, *link_flags, "-Wl,--pop-state"]
 
 
+def _archives(line: CommandLine) -> list[Path]:
+    """By path, as CUDA 13's nvlink writes each -L into the binary. nvcc adds CUDA's own."""
+    names = [each for each in line.values("-l") if not each.startswith(("cudart", "cudadevrt"))]
+    choices = ([Path(folder, f"lib{name}.a") for folder in line.values("-L")] for name in names)
+    return [found for paths in choices if (found := next(filter(Path.is_file, paths), None))]
+
+
 def _device_link(line: CommandLine, output: Path, runner: Runner) -> list[str]:
     settings = runner.settings
     objects = [each for each in line.inputs if each.endswith(".o") and os.path.isfile(each)]
@@ -47,7 +54,7 @@ def _device_link(line: CommandLine, output: Path, runner: Runner) -> list[str]:
     runner.journal.note("The objects are relocatable (-rdc=true), so a device link was added.")
     flags = ArchSet.from_canonical(settings.archs).nvcc_flags()
     nvcc = read_nvcc(["-dlink", "-ccbin", settings.ccbin, "-Xcompiler=-fPIC", *flags])
-    libraries = [Argument.of(each.name, each.value) for each in line if each.name in ("-L", "-l")]
+    libraries = [Argument.of("", str(each)) for each in _archives(line)]
     files = [Argument.of("", each) for each in relocatable]
     nvcc = with_plain_paths(nvcc.plus([*files, *libraries, Argument.of("-o", str(output))]))
     runner.run("device link", "", [settings.nvcc, *nvcc.words], runner.env, input_bytes=0)
