@@ -95,6 +95,22 @@ CASES = {
         "inline int g() { return f(); } }",
         "int value() { return n::g(); }",
     ),
+    "a method and a function of one name": (
+        "inline int f(int) { return 1; }\n"
+        "struct A { int f(long); int g() { return ::f(0) * f(0); } };\n"
+        "inline int A::f(long) { return 1; }",
+        "int value() { return A{}.g(); }",
+    ),
+    "a method that is defined later": (
+        "inline int f(int) { return 0; }\nstruct A { int f(long); int g() { return f(0); } };\n"
+        "inline int A::f(long) { return 1; }",
+        "int value() { return A{}.g(); }",
+    ),
+    "lookup from a system header": (
+        "#include <algorithm>\nnamespace n { struct A { int x; };\n"
+        "inline void swap(A& a, A&) { a.x = 1; } }",
+        "int value() { n::A a[2] = {}; std::reverse(a, a + 2); return a->x; }",
+    ),
     "using directive": (
         "namespace a { inline int f(int) { return 1; } }\n"
         "namespace b { using namespace a; }\ninline int f(long) { return 0; }",

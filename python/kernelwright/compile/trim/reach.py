@@ -8,6 +8,7 @@ whose arguments no live code can make.
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -37,12 +38,17 @@ def live_declarations(
 
     With `loose`, a class is complete wherever it is named, and overloads always live together.
     """
-    system_words: set[bytes] = set().union(*(each.words for each in system))
-    return _Search(catalogue, project, loose).run(system_words)
+    return _Search(catalogue, project, system, loose).run()
 
 
 class _Search:
-    def __init__(self, catalogue: Catalogue, project: Sequence[Code], loose: bool) -> None:
+    def __init__(
+        self, catalogue: Catalogue, project: Sequence[Code], system: Sequence[Code], loose: bool
+    ) -> None:
+        self._system = system
+        self._is_called_by_system = functools.cache(
+            lambda name: any(each.calls_unqualified(name) for each in system if name in each.words)
+        )
         self._catalogue = catalogue
         self._pieces = catalogue.pieces
         self._project = project
@@ -64,13 +70,13 @@ class _Search:
         self._in_play = catalogue.scopes.visible((), self._project_words)
         self._with_classes: set[Namespace] = set()
 
-    def run(self, system_words: set[bytes]) -> set[int]:
+    def run(self) -> set[int]:
         for index in self._catalogue.roots:
             self._keep(index)
         for index in self._catalogue.operators:
             self._waiting[index, self._is_usable_operator] = None
         self._look_up(self._project_words, self._project, (), len(self._pieces))
-        self._mention(system_words)
+        self._mention(self._project_words.union(*(each.words for each in self._system)))
         while True:
             while self._unvisited:
                 self._visit(self._unvisited.pop())
@@ -101,12 +107,24 @@ class _Search:
         for name, parameter_words in signature.befriended_functions(piece.code):
             self._prototypes[piece.namespace, name].append(parameter_words)
         used = _words_used_by(piece)
+        self._mention(used)
+        used = used - self._hidden_by_methods(piece, used)
         self._look_up(used, [Code(piece.code, used)], piece.namespace, index)
+
+    def _hidden_by_methods(self, piece: Piece, used: set[bytes]) -> set[bytes]:
+        if self._loose or piece.shape.kind not in (Kind.CLASS, Kind.SPECIALISATION):
+            return set()
+        body, named = Code(piece.code[len(piece.head) :], used), self._catalogue.named
+        return {
+            word
+            for word in self._catalogue.late.keys() & used
+            if all(self._pieces[each].shape.kind is Kind.FUNCTION for each in named.get(word, ()))
+            if body.only_names_own_method(word)
+        }
 
     def _look_up(
         self, used: set[bytes], code: Sequence[Code], namespace: Namespace, position: int
     ) -> None:
-        self._mention(used)
         self._callers.append((position, code))
         visible = self._catalogue.scopes.visible(namespace, used)
         self._note_calls(used, code)
@@ -225,8 +243,9 @@ class _Search:
             return False
         if function.shape.names[0] in self._called_unqualified:
             return True
-        # What is left are calls from the system's headers, which are not read that closely.
-        return self._names_live_type(function.head_words, function, len(self._pieces))
+        # The system's headers have all common names, so more is asked of their calls.
+        names_type = self._names_live_type(function.head_words, function, len(self._pieces))
+        return names_type and (self._loose or self._is_called_by_system(function.shape.names[0]))
 
     def _names_live_type(self, used: set[bytes], neighbour: Piece, before: int) -> bool:
         for word in used:

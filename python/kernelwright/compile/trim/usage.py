@@ -13,6 +13,7 @@ _ENDS_WITH_TYPE = re.compile(rb"(?<!return)(?<=[\w>])(?:\s*[&*]+\s+|\s+)$")
 _QUALIFIES_OR_DECLARES = re.compile(
     rb"(?:\.|->|::|\b(?!(?:return|else|do|throw|case|not|and|or|sizeof|co_\w+)\b)\w+)\s*$"
 )
+_RETURN_TYPE = re.compile(rb"\b(?:bool|void|int|auto) $")
 
 
 class Code(NamedTuple):
@@ -46,6 +47,15 @@ class Code(NamedTuple):
             _opens_arguments(after) and not _QUALIFIES_OR_DECLARES.search(before)
             for before, after in self._occurrences(word)
         )
+
+    def only_names_own_method(self, word: bytes) -> bool:
+        """Whether this class declares such a method, which hides every function of that name."""
+        declares = False
+        for before, after in self._occurrences(word):
+            if before.rstrip().endswith(b"::") or b"friend" in before:
+                return False
+            declares = declares or bool(after[:1] == b"(" and _RETURN_TYPE.search(before))
+        return declares
 
     def _occurrences(self, word: bytes) -> Iterator[tuple[bytes, bytes]]:
         """What stands just before and just after each one."""
