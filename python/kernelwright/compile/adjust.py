@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -98,7 +97,7 @@ def with_plain_paths(line: CommandLine) -> CommandLine:
 
 
 def with_hidden_sources(line: CommandLine) -> CommandLine:
-    """nvcc follows a link to a source, and hands that path to a shell. It doesn't follow #include."""
+    """nvcc follows a link to a source and hands that path to a shell, but not an #include."""
     return CommandLine(_included(each) if each.value in line.sources else each for each in line)
 
 

@@ -159,7 +159,7 @@ class Config:
     build_requires: tuple[str, ...] = _key(_texts, ())
     #: Passed to the project's build backend, like `python -m build --config-setting`.
     config_settings: Mapping[str, str] = _key(_strings, {})
-    #: Paths that a cell copies although git ignores them, or they lie outside the project.
+    #: Paths that a cell copies although git ignores them.
     copy: tuple[str, ...] = _key(_texts, ())
     #: False runs the compilers the plain way, with no header trimming and no cache.
     fast: bool = _key(values.switch, True)

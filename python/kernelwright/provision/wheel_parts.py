@@ -36,7 +36,7 @@ class Located(NamedTuple):
     version: str
     url: str
     python: Release
-    index: str | None
+    index_url: str | None
 
 
 def locate(
@@ -83,7 +83,7 @@ def _fetch_whole(
             f"{wheel.name} @ {wheel.url}" if is_local else f"{wheel.name}=={wheel.version}"
         )
         command = ["install", "--no-deps", f"--target={name}", requirement]
-        _pip(command, f"download {requirement}", wheel.python, wheel.index, env)
+        _pip(command, f"download {requirement}", wheel.python, wheel.index_url, env)
         for path in Path(name).rglob("*"):
             member = path.relative_to(name)
             if path.is_file() and is_wanted(member.as_posix()):
