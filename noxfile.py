@@ -59,7 +59,7 @@ def install(session: nox.Session, *groups: str) -> None:
 def test(session: nox.Session) -> None:
     """Every test that needs no GPU, but for the slow ones."""
     install(session, "test")
-    session.run("pytest", "-n", "auto", "-m", "not slow", *session.posargs)
+    session.run("pytest", "-n", "auto", "--durations=10", "-m", "not slow", *session.posargs)
 
 
 @nox.session(name="test-slow", default=False)
