@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -82,6 +83,9 @@ class Bench:
         return [float(each) for each in printed.split()[-2:]]
 
     def cold(self) -> dict[str, float]:
+        # Otherwise whoever comes first also pays for reading the compilers and headers from disk.
+        self.timed(INLINE_CALL, LOADERS["kernelwright"])
+        shutil.rmtree(self.variables["KERNELWRIGHT_CACHE_DIR"])
         return {
             f"cold load_inline, {name} (s)": self.timed(INLINE_CALL, module, INLINE_CHECK)[0]
             for name, module in LOADERS.items()
