@@ -28,7 +28,7 @@ Say = Callable[[str], None]
 
 
 def installed_compilers(
-    backend: Backend, env: Environment, say: Say, *, needs_torch: bool = True
+    backend: Backend, env: Environment, say: Say, *, needs_torch: bool = True, probe: bool = True
 ) -> Compilers:
     """Without `needs_torch`, an installed torch only lends its headers and its preference."""
     torch = required_torch() if needs_torch else installed_torch()
@@ -36,14 +36,17 @@ def installed_compilers(
         find_host_compiler(env), None, None, torch, _python_include(), None, pybind11_include()
     )
     if backend == "cuda":
-        return with_toolkit(plain, _toolkit(torch, needs_torch, env, say), env)
+        return with_toolkit(plain, _toolkit(torch, needs_torch, env, say), env, probe=probe)
     if backend == "rocm":
         return plain._replace(rocm=_rocm(torch, needs_torch, env, say))
     return plain
 
 
-def with_toolkit(compilers: Compilers, toolkit: Toolkit, env: Environment) -> Compilers:
-    probe_compile(toolkit, compilers.host, env)
+def with_toolkit(
+    compilers: Compilers, toolkit: Toolkit, env: Environment, *, probe: bool = True
+) -> Compilers:
+    if probe:
+        probe_compile(toolkit, compilers.host, env)
     torch = compilers.torch
     sites = [torch.site_dir] if torch else [each for each in import_path() if _has_wheels(each)]
     key = digest(repr(toolkit), *map(str, sites), torch.version if torch else "")

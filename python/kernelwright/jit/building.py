@@ -68,7 +68,7 @@ def turn_to_build(search: Search, env: Environment) -> contextlib.AbstractContex
 def build_into_cache(search: Search, request: Request, env: Environment, verbose: bool) -> str:
     spec, say = search.spec, notify if verbose else lambda line: None
     with _private_folder(env) as folder:
-        compilers = _compilers(search, env, say)
+        compilers = _compilers(search, env, say, probe=False)
         archs = _archs(search, request, compilers, env)
         notify(
             f"compiling {spec.full_name}" + (f" for {archs} ({request.origin})" if archs else "")
@@ -78,7 +78,12 @@ def build_into_cache(search: Search, request: Request, env: Environment, verbose
         fingerprint, outputs = search.sources, dict[str, Path]()
         while True:
             library = library_of(spec, fingerprint, build.site)
-            link_all(build, [library], lambda plan: outputs.update(plan.outputs))
+            try:
+                link_all(build, [library], lambda plan: outputs.update(plan.outputs))
+            except CompileError:
+                # The probe takes seconds, so it runs only to tell if the compilers are at fault.
+                _compilers(search, env, say, probe=True)
+                raise
             # A source that was edited meanwhile must not be kept under its old name.
             if fingerprint == (fingerprint := sources.fingerprint(spec)):
                 break
@@ -103,9 +108,9 @@ def link_all(
         raise CompileError("\n".join([error.message, *output]), error.advice) from None
 
 
-def _compilers(search: Search, env: Environment, say: Say) -> Compilers:
+def _compilers(search: Search, env: Environment, say: Say, *, probe: bool) -> Compilers:
     try:
-        return compilers_for([search.spec], env, say, notify)
+        return compilers_for([search.spec], env, say, notify, probe=probe)
     except ToolchainError as error:
         why = f"{search.spec.full_name} has to be compiled:\n{search.reasons}"
         raise ToolchainError(f"{why}\n{error.message}", error.advice) from None

@@ -22,8 +22,13 @@ from kernelwright.jit.spec import Spec
 PROVISION_VARIABLE = "KERNELWRIGHT_PROVISION"
 
 
-def compilers_for(specs: Sequence[Spec], env: Environment, say: Say, notify: Say) -> Compilers:
-    """`notify` gets what is shown even to a quiet caller."""
+def compilers_for(
+    specs: Sequence[Spec], env: Environment, say: Say, notify: Say, *, probe: bool = True
+) -> Compilers:
+    """`notify` gets what is shown even to a quiet caller.
+
+    Without `probe`, the installed compilers are tried out only if others could replace them.
+    """
     with_cuda, needs_torch = any(s.cuda for s in specs), any(s.uses_torch for s in specs)
     may_provision, torch = env.switch(PROVISION_VARIABLE), installed_torch()
     if with_cuda and needs_torch and torch and torch.hip:
@@ -33,7 +38,8 @@ def compilers_for(specs: Sequence[Spec], env: Environment, say: Say, notify: Say
         )
     try:
         backend: Backend = "cuda" if with_cuda else "cpu"
-        return installed_compilers(backend, env, say, needs_torch=needs_torch)
+        probe = probe or bool(may_provision)
+        return installed_compilers(backend, env, say, needs_torch=needs_torch, probe=probe)
     except ToolchainError as error:
         if needs_torch and not (torch and (torch.cuda or not with_cuda)):
             raise  # no toolkit would help

@@ -55,6 +55,14 @@ def test_one_switch_forbids_compiling(user):
     assert not user.libraries
 
 
+def test_a_compiler_that_nvcc_refuses_is_blamed_with_its_cure(user):
+    user.write("new/g++", f'#!/bin/sh\nexec {user.variables["CXX"]} -U__GNUC__ -D__GNUC__=99 "$@"')
+    (user.root / "new/g++").chmod(0o755)
+    error = user.code(user.loading(), status=1, CXX=user.root / "new/g++").stderr
+    assert "The host compiler is too new for this nvcc" in error
+    assert not user.libraries
+
+
 def test_workers_of_two_cuda_majors_or_torches_are_kept_apart(user, toolchain_12):
     assert user.load() == "42 compile"
     older = {"CUDA_HOME": toolchain_12.toolkit.root}
