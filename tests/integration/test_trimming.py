@@ -75,6 +75,25 @@ CASES = {
         "static const int unused = bump();",
         "int value() { return count; }",
     ),
+    "initialiser of an inline member": (
+        "inline int count = 0;\nstruct Registrar { Registrar(int) { ++count; } };\n"
+        "class Unused { static inline int f(int = 0); inline static const Registrar r{1}; };",
+        "int value() { return count; }",
+    ),
+    "initialiser of a specialised class's member": (
+        "inline int count = 0;\ntemplate <class T> struct Unused {};\n"
+        "template <> struct Unused<int> { static inline int number = ++count; };",
+        "int value() { return count; }",
+    ),
+    "initialiser of a specialised variable": (
+        "inline int count = 0;\ntemplate <class T> int unused = 0;\n"
+        "template <> inline int unused<int> = ++count;",
+        "int value() { return count; }",
+    ),
+    "initialiser that counts": (
+        "inline int count = 0;\nstatic const int unused = ++count;",
+        "int value() { return count; }",
+    ),
     "constructor attribute": (
         "inline int count = 0;\n__attribute__((constructor)) static void early() { count = 1; }",
         "int value() { return count; }",

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from kernelwright.compile.trim import signature
-from kernelwright.compile.trim.declaration import Kind
+from kernelwright.compile.trim.declaration import Kind, initialises_member
 from kernelwright.compile.trim.scopes import Scopes
 from kernelwright.compile.trim.splitting import Piece, Role
 
@@ -39,6 +39,9 @@ class Catalogue:
 
     def _enter(self, index: int, piece: Piece) -> None:
         kind, names, owner = piece.shape
+        may_be_class = kind in (Kind.CLASS, Kind.SPECIALISATION, Kind.MEMBER)
+        if may_be_class and initialises_member(piece.code, piece.head):
+            self.roots.append(index)
         if kind is Kind.ROOT:
             redirects = self.scopes.redirect(piece.namespace, piece.code)
             (self.redirections if redirects else self.roots).append(index)

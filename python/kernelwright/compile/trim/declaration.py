@@ -66,10 +66,16 @@ _LOCAL_DEFINITION = {b"inline", b"__inline", b"__inline__", b"static", b"constex
 _TYPE_WORDS = {b"void", b"int", b"char", b"long", b"bool", b"float", b"double", b"auto", b"const"}
 _PLAIN_DATA = re.compile(
     rb"\s*(?:(?:static|const|inline|unsigned|signed|long|short|int|char|bool|float|double"
-    rb"|(?:std::)?(?:u?int\d+|size)_t)\b[\s*]*)+\w+\s*(?:\[\s*\d*\s*\]\s*)?=[^(){}]*"
+    rb"|(?:std::)?(?:u?int\d+|size)_t)\b[\s*]*)+\w+\s*(?:\[\s*\d*\s*\]\s*)?"
+    rb"=(?!.*(?:\+\+|--|\bnew\b))[^(){}=]*"
     # pybind11's tables for Python's C API, which have no constructors.
     rb"|\s*static\s+Py(?:MethodDef|Type_Slot|Type_Spec)\s.*",
     re.DOTALL,
+)
+_TAKES_PARAMETERS = re.compile(rb"(?:\s*template\s*<\s*>)*\s*template\s*<\s*[^\s>]")
+_INLINE_MEMBER = re.compile(
+    rb"(?:static|inline)\s+(?:(?:const|volatile|thread_local)\s+)*(?:static|inline)\b"
+    rb"(?=(([^={;]*)[^;]*))"
 )
 
 
@@ -104,7 +110,22 @@ def shape_of(code: bytes, head: bytes) -> Shape:
         return shape
     if first in (b"", b"template", b"using", b"namespace", b"asm") or b"typedef" in outline:
         return ROOT
-    return _function_or_variable(outline, bare, code, has_body(code, head), bool(template))
+    is_template = bool(_TAKES_PARAMETERS.match(bare))
+    return _function_or_variable(outline, bare, code, has_body(code, head), is_template)
+
+
+def initialises_member(code: bytes, head: bytes) -> bool:
+    """Whether a class has an inline static member that may run code when the library loads."""
+    if b"inline" not in code or _TAKES_PARAMETERS.match(undecorated(head)):
+        return False
+    for member in _INLINE_MEMBER.finditer(code, len(head)):
+        declarator = undecorated(member[2])
+        outline = outline_of(declarator)
+        is_method = b"(" in outline and not re.search(rb"\(\s*\*", declarator)
+        is_constant = b"constexpr" in outline or _PLAIN_DATA.fullmatch(member[1])
+        if not (is_method or is_constant or re.search(rb"\boperator\b", outline)):
+            return True
+    return False
 
 
 def has_body(code: bytes, head: bytes) -> bool:
