@@ -56,6 +56,8 @@ def test_arch_sets_share_steps_and_the_cache_never_changes_the_bytes(launcher):
     assert "flags changed" in warm.last["why"]
     assert "cicc" in cold.steps_run
     assert "cicc" not in warm.steps_run
+    compile_kernel(warm, SM90, "-Xcompiler", "-fwrapv")
+    assert warm.last["why"] == "the flags changed: -fwrapv"
 
 
 def test_a_damaged_cache_is_a_miss(launcher):

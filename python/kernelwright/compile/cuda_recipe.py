@@ -54,7 +54,7 @@ class CudaRecipe:
         self._files_of = {words[0]: self._program_files(words[0]) for words in tools}
         self.programs = [nvcc, *self.gcc.programs, *itertools.chain(*self._files_of.values())]
         self.description = {
-            "compiler": [self.gcc.identity, *map(self._identity, self._files_of)],
+            "compiler": [self.gcc.build, *map(self._identity, self._files_of)],
             "flags": [word for call in calls for word in names.fixed_words(call.line)]
             + [names.fixed(word) for words in tools for word in words[1:]],
         }

@@ -58,7 +58,7 @@ class HostRecipe:
         self.gcc = inspect_gcc(program, flags, self._language, runner.store, runner.env)
         self.programs = self.gcc.programs
         self.description = {
-            "compiler": [self.gcc.identity],
+            "compiler": [self.gcc.build],
             "flags": [self._language, *names.fixed_words(self._line)],
         }
         self.preprocessor = Preprocessor(runner, names, self.gcc.own_folders)

@@ -25,13 +25,19 @@ class CannotSplit(Exception):
 
 
 class Gcc(NamedTuple):
-    #: Covers the back end, the assembler, and what flags such as -march=native mean here.
-    identity: str
+    #: Covers the driver, the back end and the assembler.
+    build: str
+    #: As the back end gets them, so with what -march=native means here.
+    code_flags: list[str]
     programs: list[str]
     #: Where it looks for headers, with those folders that don't exist yet at the end.
     search_path: list[str]
     #: The part of the search path that no flag or variable named.
     own_folders: list[str]
+
+    @property
+    def identity(self) -> str:
+        return digest(self.build, *self.code_flags)
 
 
 def inspect_gcc(
@@ -55,9 +61,9 @@ def inspect_gcc(
         for variable in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
         for folder in env.get(variable, "").split(":")
     ]
-    parts = [version[0], *_CODE_FLAG.findall(back_end[2])]
     return Gcc(
-        digest(*parts, *(program_digest(each, store) for each in found)),
+        digest(version[0], *(program_digest(each, store) for each in found)),
+        _CODE_FLAG.findall(back_end[2]),
         found,
         folders + _ABSENT.findall(done.stderr),
         [folder for folder in folders if folder not in named],

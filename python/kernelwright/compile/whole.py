@@ -36,6 +36,7 @@ class WholeCompile:
         self._recipe, self._line, self._runner, self._names = recipe, line, runner, names
         self._store = runner.store
         self._description = recipe.description | {
+            "meaning of the flags": recipe.gcc.code_flags,
             "include path": [names.fixed(folder) for folder in recipe.gcc.search_path],
             "working folder": [names.fixed(os.getcwd())] if _has_relative_paths(line) else [],
             "version of kernelwright": [own_digest()],
@@ -75,8 +76,8 @@ class WholeCompile:
         for aspect, before in json.loads(last["description"]).items():
             now = self._description.get(aspect, [])
             if now != before:
-                changed = [word for word in now if word not in before][:3]
-                changed = changed or [word for word in before if word not in now][:3]
+                changed = [word for word in dict.fromkeys(now) if word not in before][:3]
+                changed = changed or [word for word in dict.fromkeys(before) if word not in now][:3]
                 detail = f": {' '.join(changed)}" if aspect in ("flags", "include path") else ""
                 return f"the {aspect} changed{detail}"
         return "its last result could not be kept, or was pruned"
