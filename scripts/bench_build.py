@@ -142,7 +142,7 @@ def measure(command: Sequence[str], root: Path, variables: Mapping[str, str]) ->
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(SAMPLE_SECONDS)
     if child.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{log.read_text()[-4000:]}")
+        sys.exit(f"{' '.join(command)} failed:\n{log.read_text()}")
     return Cost(time.monotonic() - started, peak)
 
 
