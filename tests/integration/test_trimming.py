@@ -90,6 +90,11 @@ CASES = {
         "template <> inline int unused<int> = ++count;",
         "int value() { return count; }",
     ),
+    "initialiser of a member that points to a function": (
+        "inline int count = 0;\ninline auto bump() { ++count; return +[] {}; }\n"
+        "struct Unused { inline static void (*hook)() = bump(); };",
+        "int value() { return count; }",
+    ),
     "initialiser that counts": (
         "inline int count = 0;\nstatic const int unused = ++count;",
         "int value() { return count; }",
@@ -168,11 +173,15 @@ CASES = {
         "int value() { new (Arena{}) int; return count; }",
     ),
 }
-DEAD = "\ninline int dead() { return does_not_compile; }\n"
+DEAD = """
+inline int dead() { return does_not_compile; }
+struct Dead { inline static int method(void (*)(int), int = 0) { return does_not_compile; } };
+template <> inline bool dead<Dead>(Dead) = delete;
+"""
 
 
 def run_trimmed(each, library, program):
-    """The dead function shows that the text was trimmed, as no compiler takes it."""
+    """The dead code shows that the text was trimmed, as no compiler takes it."""
     folder = each.project.parent / "library"
     folder.mkdir(exist_ok=True)
     (folder / "lib.h").write_text(library + DEAD)

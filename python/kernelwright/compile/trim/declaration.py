@@ -119,9 +119,9 @@ def initialises_member(code: bytes, head: bytes) -> bool:
     if b"inline" not in code or _TAKES_PARAMETERS.match(undecorated(head)):
         return False
     for member in _INLINE_MEMBER.finditer(code, len(head)):
-        declarator = undecorated(member[2])
-        outline = outline_of(declarator)
-        is_method = b"(" in outline and not re.search(rb"\(\s*\*", declarator)
+        outline = outline_of(undecorated(member[2]))
+        is_pointer = re.match(rb"[^(]*\(\)\s*[(\[]", outline)
+        is_method = b"(" in outline and not is_pointer
         is_constant = b"constexpr" in outline or _PLAIN_DATA.fullmatch(member[1])
         if not (is_method or is_constant or re.search(rb"\boperator\b", outline)):
             return True
@@ -207,7 +207,8 @@ def _function_or_variable(
     if not is_template:
         if not is_function and not _is_inert_variable(outline, code):
             return ROOT
-        if is_function and (
+        is_deleted = b"delete" in outline.partition(b"=")[2].split()
+        if (is_function and not is_deleted) and (
             _defines_symbol(before) if is_defined else _may_be_object(before, head)
         ):
             return ROOT
