@@ -67,6 +67,8 @@ class WholeCompile:
             made = Made(known["object"], known["messages"].decode())
             files = [self._names.real(path) for path in inputs.files]
             return Result(made, "cached", "", files), ""
+        # Results for other Pythons differ in outside headers, whose paths are absolute.
+        reasons.sort(key=lambda reason: reason.startswith("/"))
         return None, reasons[0] if reasons else self._why_new()
 
     def _why_new(self) -> str:
