@@ -197,6 +197,15 @@ def test_host_code_behaves_as_with_the_whole_library(launcher, case):
     assert run_trimmed(launcher(), *CASES[case]) == 1
 
 
+def test_unused_c_declarations_leave_no_trace(launcher):
+    each = launcher()
+    assert run_trimmed(each, 'extern "C" { int old(); }', "int value() { return 1; }") == 1
+    newer = 'extern "C" { extern "C" { int added(); } }'
+    assert run_trimmed(each, newer, "int value() { return 1; }") == 1
+    assert each.steps_run.count("trim") == 1
+    assert "compile" not in each.steps_run
+
+
 @pytest.mark.parametrize(
     "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 60))]
 )

@@ -105,17 +105,21 @@ def _write(stretches: list[_Stretch], live: set[int]) -> Iterator[bytes]:
 
 
 class _Braces:
-    """Opens a namespace only the first time, or once something is written into it."""
+    """Opens a block once something is written into it, and a namespace also the first time.
+
+    Empty `extern "C"` blocks would make the text differ between Pythons.
+    """
 
     def __init__(self) -> None:
         self._open: list[bytes] = []
         self._written = 0
-        self._seen: set[tuple[bytes, ...]] = set()
+        self._seen: set[tuple[bytes, ...]] = {()}
 
     def open(self, piece: Piece) -> Iterator[bytes]:
         self._open.append(b" ".join(_MARKER.sub(b"", piece.text).split()))
-        if tuple(self._open) not in self._seen:
-            self._seen.add(tuple(self._open))
+        namespaces = tuple(each for each in self._open if not each.startswith(b"extern"))
+        if namespaces not in self._seen:
+            self._seen.add(namespaces)
             yield from self.flush()
 
     def close(self) -> Iterator[bytes]:
