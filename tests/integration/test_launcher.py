@@ -60,6 +60,14 @@ def test_arch_sets_share_steps_and_the_cache_never_changes_the_bytes(launcher):
     assert warm.last["why"] == "the flags changed: -fwrapv"
 
 
+def test_an_unused_include_folder_costs_only_preprocessing(launcher):
+    each = launcher()
+    made = compile_kernel(each, SM90)
+    (each.project / "python3.11").mkdir()
+    assert compile_kernel(each, SM90, f"-I{each.project}/python3.11") == made
+    assert set(each.steps_run) == {"preprocess"}
+
+
 def test_a_damaged_cache_is_a_miss(launcher):
     each = launcher()
     made = compile_kernel(each)
