@@ -63,7 +63,7 @@ class Builder:
 
     def tools(self, cell: Cell) -> Tools:
         """Installs them if need be, which is not timed."""
-        return Run(Project.at(self.root), Dist(self.folder), self.env, print).tools(cell, print)
+        return Run(Project.at(self.root), Dist(self.folder), self.env, print).tools(cell)
 
 
 class Ours(Builder):

@@ -77,7 +77,7 @@ def refreshed_cuda(known: Table, env: Environment) -> Table:
 
 
 def cuda_facts(release: Release, env: Environment) -> Table:
-    toolkit = provision_toolchain(release, env, print).toolkit
+    toolkit = provision_toolchain(release, env).toolkit
     header = next(toolkit.root.glob("targets/*/include/crt/host_config.h")).read_text("utf-8")
     usage = process.capture([toolkit.nvcc, "--help"], env=env.variables)
     names = set(re.findall(r"'sm_(\d+)(\d)([af]?)'", usage.stdout))

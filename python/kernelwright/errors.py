@@ -1,10 +1,12 @@
-"""One error type per kind of failure. docs/configuration.md lists the public ones."""
+"""One error type per kind of failure. docs/reference/errors.md lists their codes."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator
+
+from kernelwright.reporting import masked
 
 __all__ = [
     "ArchError",
@@ -26,16 +28,23 @@ class KernelwrightError(Exception):
     """A failure that users see as a message, never as a traceback.
 
     `message` says what was found, and `advice` what to do. `output` is what a failed program itself
-    said, for code that explains it further. Code tells errors apart by type, never by wording.
+    said, for code that explains it further. `code` is a name for the cause that never changes, and
+    each type has one for the causes that need none of their own. Programs and tests tell errors
+    apart by type or code, never by wording.
     """
 
     exit_status = 1
+    code = "failed"
 
-    def __init__(self, message: str, advice: str = "", output: str = "") -> None:
-        super().__init__(message, advice)
-        self.message = message
-        self.advice = advice
-        self.output = output
+    def __init__(self, message: str, advice: str = "", output: str = "", *, code: str = "") -> None:
+        self.message, self.advice, self.output = masked(message), masked(advice), masked(output)
+        self.code = code or self.code
+        super().__init__(self.message, self.advice)
+
+    def report(self, subject: str = "") -> str:
+        """Return the error as users are shown it. `subject` says what failed, such as a cell."""
+        heading = f"error: {subject}:" if subject else "error:"
+        return f"{heading} {self}\nError code: {self.code}"
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.advice}" if self.advice else self.message
@@ -45,14 +54,19 @@ class InputError(KernelwrightError):
     """An argument, variable or file that the user gave is wrong."""
 
     exit_status = 2
+    code = "bad-input"
 
 
 class ConfigError(InputError):
     """The project's configuration is wrong."""
 
+    code = "bad-setting"
+
 
 class ArchError(InputError):
     """An arch list can't be read, or the toolkit can't build it."""
+
+    code = "bad-archs"
 
 
 class ToolchainError(KernelwrightError):
@@ -61,10 +75,18 @@ class ToolchainError(KernelwrightError):
     `provisioning` ends the advice, and names a command that would download what is missing.
     """
 
+    code = "no-toolchain"
+
     def __init__(
-        self, message: str, advice: str = "", output: str = "", *, provisioning: str = ""
+        self,
+        message: str,
+        advice: str = "",
+        output: str = "",
+        *,
+        code: str = "",
+        provisioning: str = "",
     ) -> None:
-        super().__init__(message, f"{advice} {provisioning}".strip(), output)
+        super().__init__(message, f"{advice} {provisioning}".strip(), output, code=code)
         #: The advice alone, for a caller that has another way to download.
         self.local_advice = advice
 
@@ -72,17 +94,25 @@ class ToolchainError(KernelwrightError):
 class ProvisionError(KernelwrightError):
     """A toolchain or environment could not be installed."""
 
+    code = "download-failed"
+
 
 class CommandError(KernelwrightError):
     """A program could not be started, or failed."""
+
+    code = "program-failed"
 
 
 class BuildError(KernelwrightError):
     """Compiling, linking or packaging failed."""
 
+    code = "build-failed"
+
 
 class WrongWheelError(KernelwrightError):
     """A wheel was built, but it is not the one that was asked for."""
+
+    code = "wrong-wheel"
 
 
 @contextlib.contextmanager
@@ -92,7 +122,7 @@ def reported() -> Iterator[None]:
         yield
     except KernelwrightError as error:
         sys.audit(ERROR_EVENT, error)
-        raise SystemExit(f"kernelwright: error: {error}") from None
+        raise SystemExit(f"kernelwright: {error.report()}") from None
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

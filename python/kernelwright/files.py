@@ -10,7 +10,6 @@ import json
 import os
 import re
 import stat
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import IO, Any
 from kernelwright.errors import InputError
 from kernelwright.process import StrPath
 from kernelwright.process_table import all_processes, describe, locked_files
+from kernelwright.reporting import notify
 
 # nvcc hands paths to a shell and splits them at commas; PATH and run paths split at colons.
 _PLAIN_PATH = re.compile(r"[A-Za-z0-9_./+-]*")
@@ -131,7 +131,7 @@ def _lock_and_explain(file: IO[bytes], path: Path) -> None:
 def _name_holder(lock: Path) -> None:
     holders = [describe(process) for process in all_processes() if lock in locked_files(process)]
     holder = holders[0] if holders else "a process of another user or machine"
-    print(f"kernelwright: waiting for {holder}. It holds {lock}.", file=sys.stderr, flush=True)
+    notify(f"waiting for {holder}. It holds {lock}.")
 
 
 def is_plain(path: StrPath) -> bool:

@@ -21,6 +21,7 @@ from kernelwright.errors import KernelwrightError
 from kernelwright.pipeline.dist import Dist
 from kernelwright.pipeline.summary import forget_row, summary
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, require_cells
+from kernelwright.reporting import to_stderr, to_stdout
 
 __all__ = ["register"]
 
@@ -50,7 +51,7 @@ def register(interpreter: Callable[[nox.Session], str] | None = None) -> None:
     else:
         _register_build(root, matrix.cells, interpreter)
         for each in matrix.dropped:
-            print(f"Dropped {each.what}: {each.reason}", file=sys.stderr)
+            to_stderr(f"Dropped {each.what}: {each.reason}")
     _register_develop(root, interpreter)
     _register_test_gpu(root, interpreter)
     _register_test_wheels(root, interpreter)
@@ -77,7 +78,7 @@ def _print_summary(dist: Dist, cell_ids: list[str]) -> None:
     combined: list[str] = []
     with contextlib.suppress(KernelwrightError):  # The sessions have reported a damaged manifest.
         combined += dist.combined()
-    print(f"\n{summary(dist, [*cell_ids, *combined])}")
+    to_stdout(f"\n{summary(dist, [*cell_ids, *combined])}")
 
 
 def _register_failure(error: KernelwrightError) -> None:
@@ -86,7 +87,7 @@ def _register_failure(error: KernelwrightError) -> None:
     @nox.session(venv_backend="none")
     def build(session: nox.Session) -> None:
         """The matrix can't be planned. Run this to see why."""
-        print(f"error: {error}", file=sys.stderr)
+        to_stderr(error.report())
         raise SystemExit(error.exit_status)
 
 

@@ -10,6 +10,7 @@ import pytest
 from kernelwright import process
 from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
+from kernelwright.launcher.events import Compile, Step
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import Settings
 from kernelwright.launcher.shims import write_shims
@@ -28,20 +29,18 @@ def environment(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def toolchain(environment):
-    return provision_toolchain(Release(13, 0), environment, print)
+    return provision_toolchain(Release(13, 0), environment)
 
 
 @pytest.fixture(scope="session")
 def toolchain_12(environment):
-    return provision_toolchain(Release(12, 8), environment, print)
+    return provision_toolchain(Release(12, 8), environment)
 
 
 @pytest.fixture(scope="session")
 def torch_env(environment):
     python = Release(*sys.version_info[:2])
-    return provision_python_env(
-        python, TorchSource("2.11.0"), Release(13, 0), [], environment, print
-    )
+    return provision_python_env(python, TorchSource("2.11.0"), Release(13, 0), [], environment)
 
 
 @pytest.fixture
@@ -111,11 +110,11 @@ class Launcher:
 
     @property
     def last(self):
-        return self.journal.events("compile")[-1]
+        return self.journal.events(Compile)[-1]
 
     @property
     def steps_run(self):
-        return [event["step"] for event in self.journal.events("step") if not event["cached"]]
+        return [event["step"] for event in self.journal.events(Step) if not event["cached"]]
 
 
 @pytest.fixture

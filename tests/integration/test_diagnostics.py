@@ -59,7 +59,7 @@ def test_host_messages_equal_the_plain_ones(launcher, case):
     fast, said = both_ways(launcher, "a.cpp", source, "-Wall", status=int(is_trimmed is None))
     assert ("^" in said) == (case not in ("silent", "only after expansion", "a macro's own guard"))
     if is_trimmed is not None:
-        assert fast.last["how"].startswith("trimmed" if is_trimmed else "own file")
+        assert fast.last.how.startswith("trimmed" if is_trimmed else "own file")
 
 
 @pytest.mark.parametrize("name", ["a.cpp", "k.cu"])
@@ -72,7 +72,7 @@ def test_a_typo_is_shown_after_one_try(launcher, name, body):
 def test_messages_of_a_cuda_source_have_their_line_and_caret(launcher):
     source = "__global__ void k() { int idle; }\nint f(int a, unsigned b) { return a < b; }"
     fast, said = both_ways(launcher, "k.cu", source, "-arch=sm_80", "-Xcompiler=-Wall")
-    assert fast.last["how"] == "trimmed"
+    assert fast.last.how == "trimmed"
     assert "never referenced" in said
     assert "2 | " not in said and "3 | int f(int a" in said
 

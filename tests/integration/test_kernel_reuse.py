@@ -8,6 +8,7 @@ import time
 import pytest
 
 from kernelwright.launcher.command_line import read_nvcc
+from kernelwright.launcher.events import Cubins, Unshared
 from kernelwright.launcher.gcc.preprocess import Trim
 from kernelwright.launcher.nvcc import kernel_reuse
 from kernelwright.launcher.nvcc.cuda_recipe import CudaRecipe
@@ -150,7 +151,7 @@ def test_the_self_check_compiles_the_kernels_for_one_torch_only(launcher):
     compile_version(each)
     assert "plain" in each.steps_run
     compile_version(each, version=2)
-    assert each.last["checked"].startswith("1 kernels")
+    assert each.last.checked.startswith("1 kernels")
     assert not {"plain", "cicc", "ptxas"} & set(each.steps_run)
 
 
@@ -184,8 +185,8 @@ def test_line_info_that_keeps_cells_from_sharing_is_noticed(launcher):
     for version in (1, 2):
         compile_version(each, "-lineinfo", version=version)
     assert "cicc" in each.steps_run
-    assert each.journal.events("unshared")
-    assert each.journal.events("cubins")[0]["line_info"] > 0
+    assert each.journal.events(Unshared)
+    assert each.journal.events(Cubins)[0]["line_info"] > 0
 
 
 def test_the_number_of_cores_never_changes_the_bytes(launcher):

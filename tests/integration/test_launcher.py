@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from kernelwright.launcher.events import Retry, Step
+
 KERNEL = """
 namespace { __global__ void bump(float* x) { x[threadIdx.x] += 1; } }
 const char* launch(float* x) { bump<<<1, 32>>>(x); return __FILE__; }
@@ -44,18 +46,18 @@ def test_objects_are_the_same_in_any_folder_and_then_come_from_the_cache(launche
 
     third = launcher("c", tools=tools, cache_dir=first.settings.cache_dir)
     assert compile_kernel(third, SM80, "-lineinfo") == made
-    assert (third.last["how"], third.steps_run) == ("cached", [])
+    assert (third.last.how, third.steps_run) == ("cached", [])
 
 
 def test_arch_sets_share_steps_and_the_cache_never_changes_the_bytes(launcher):
     warm, cold = launcher("warm"), launcher("cold")
     compile_kernel(warm, SM80, SM90)
     assert compile_kernel(warm, SM90) == compile_kernel(cold, SM90)
-    assert "flags changed" in warm.last["why"]
+    assert "flags changed" in warm.last.why
     assert "cicc" in cold.steps_run
     assert "cicc" not in warm.steps_run
     compile_kernel(warm, SM90, "-Xcompiler", "-fwrapv")
-    assert warm.last["why"] == "the flags changed: -fwrapv"
+    assert warm.last.why == "the flags changed: -fwrapv"
 
 
 def test_an_unused_include_folder_costs_only_preprocessing(launcher):
@@ -103,7 +105,7 @@ def test_a_killed_build_resumes(launcher):
     for steps_before_the_kill in (1, 4, 5):
         command = each.command("nvcc", "-c", source, "-o", "k.o", SM80, SM90)
         with subprocess.Popen(command, cwd=each.project, start_new_session=True) as child:
-            while len(each.journal.events("step")) < steps_before_the_kill and child.poll() is None:
+            while len(each.journal.events(Step)) < steps_before_the_kill and child.poll() is None:
                 time.sleep(0.01)
             os.killpg(child.pid, signal.SIGKILL)
     assert compile_kernel(each, SM80, SM90) == compile_kernel(launcher("calm"), SM80, SM90)
@@ -118,7 +120,7 @@ def test_a_killed_compiler_is_retried_alone(launcher, tmp_path):
     write(tmp_path / "g++", dies_once).chmod(0o755)
     each.settings = each.settings._replace(cxx=[str(tmp_path / "g++")])
     each.run("g++", "-c", write(each.project / "a.cpp", "int f() { return 1; }"))
-    assert [event["step"] for event in each.journal.events("retry")] == ["compile"]
+    assert [event["step"] for event in each.journal.events(Retry)] == ["compile"]
     assert (each.project / "a.o").exists()
 
 
@@ -138,8 +140,8 @@ def test_an_error_is_shown_once_and_with_the_real_path(launcher):
 def test_what_is_not_recognised_goes_to_plain_nvcc(launcher, flags, why):
     each = launcher()
     assert compile_kernel(each, "-arch=sm_80", *flags).startswith(b"\x7fELF")
-    assert each.last["how"] == "plain"
-    assert why in each.last["why"]
+    assert each.last.how == "plain"
+    assert why in each.last.why
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -148,7 +150,7 @@ def test_a_folders_name_never_reaches_a_shell(launcher, fast):
     source = write(each.project / '$(touch ran) "`touch ran`' / "k.cu", KERNEL)
     each.run("nvcc", "-c", source, "-o", "k.o", SM80)
     assert b"bump" in (each.project / "k.o").read_bytes()
-    assert (each.last["how"] == "plain") != fast
+    assert (each.last.how == "plain") != fast
     assert not (each.project / "ran").exists()
 
 
@@ -161,7 +163,7 @@ def test_the_clock_and_included_binaries_are_never_cached(launcher):
         each.run("gcc", "-c", blob)
         assert payload.encode() in (each.project / "blob.o").read_bytes()
         each.run("gcc", "-c", clock)
-        assert each.last["how"] != "cached"
+        assert each.last.how != "cached"
 
 
 def test_one_switch_turns_it_all_off(launcher):
@@ -173,7 +175,7 @@ def test_one_switch_turns_it_all_off(launcher):
 def test_the_self_check_passes_equal_code_and_catches_other_code(launcher):
     each = launcher(self_check=True)
     compile_kernel(each)
-    assert each.last["checked"].startswith("1 kernels and ")
+    assert each.last.checked.startswith("1 kernels and ")
 
     library = write(each.project.parent / "library/lib.h", "int unused();")
     source = write(each.project / "a.cpp", f'#include "{library}"\nauto f() {{ return WORD; }}')

@@ -71,7 +71,7 @@ def test_a_python_package_is_refused(locked, environment, rewrite, message):
     root = locked("pyelftools", rewrite)
     (cell,) = plan_matrix(Project.at(root), MatrixOverrides(), environment).cells
     with pytest.raises(ProvisionError, match=message):
-        provision_wheel_tools(environment, print, pins_for(cell, read_lock(root)))
+        provision_wheel_tools(environment, pins_for(cell, read_lock(root)))
 
 
 @pytest.mark.slow

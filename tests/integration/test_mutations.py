@@ -9,6 +9,7 @@ import time
 import pytest
 
 from kernelwright.launcher.cache.freshness import first_changed, marks_of
+from kernelwright.launcher.events import Untracked
 
 
 def write(path, text):
@@ -51,9 +52,9 @@ class Mutable:
 
     def run(self, *command):
         self.each.run(*command)
-        assert not self.each.journal.events("untracked")
+        assert not self.each.journal.events(Untracked)
         self.reads |= self.each.journal.reads()
-        self.cached |= self.each.last["how"] == "cached"
+        self.cached |= self.each.last.how == "cached"
 
 
 class Kernel(Mutable):

@@ -98,24 +98,24 @@ def test_a_toolchain_needs_nothing_from_the_machine(request, name, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("cuda", sorted({each.cuda for each in known_torches().values()}), ids=str)
 def test_the_toolkit_of_every_known_torch_can_be_provisioned(cuda, environment, tmp_path):
-    toolchain = provision_toolchain(cuda, environment, print)
+    toolchain = provision_toolchain(cuda, environment)
     assert toolchain.toolkit.release == cuda
     assert_builds_a_portable_library(toolchain, tmp_path)
 
 
 def test_a_toolchain_works_from_an_awkward_home_and_then_offline(fresh_home, tmp_path):
-    toolchain = provision_toolchain(CUDA, fresh_home, print)
+    toolchain = provision_toolchain(CUDA, fresh_home)
     assert_builds_a_portable_library(toolchain, tmp_path)
     assert all(len(package.sha256) == 64 for package in toolchain.packages)
     offline = changed(fresh_home, KERNELWRIGHT_CONDA_CHANNEL=tmp_path / "nowhere")
     assert provision_toolchain(CUDA, offline, pytest.fail) == toolchain
     with pytest.raises(ProvisionError, match=r"(?s)nowhere.*KERNELWRIGHT_CONDA_CHANNEL"):
-        provision_toolchain(Release(12, 8), offline, print)
+        provision_toolchain(Release(12, 8), offline)
 
 
 def test_a_toolkit_that_does_not_exist_is_explained(environment):
     with pytest.raises(ProvisionError, match=r"can't supply cuda-version=12\.7"):
-        provision_toolchain(Release(12, 7), environment, print)
+        provision_toolchain(Release(12, 7), environment)
 
 
 def test_a_real_nvcc_is_found_behind_a_wrapper(toolchain, environment, tmp_path):
@@ -143,7 +143,7 @@ def test_a_requirement_never_brings_a_second_torch(fresh_home, tmp_path):
     source = TorchSource("2.99.0", wheel=fake_torch(tmp_path / "my wheels"))
     addon = fake_wheel(tmp_path, "addon", "1.0", {"addon.py": "import torch"}, ["torch<2.9"])
     requirements = ["torch", f"addon @ {addon.as_uri()}"]
-    made = provision_python_env(PYTHON, source, Release(12, 8), requirements, fresh_home, print)
+    made = provision_python_env(PYTHON, source, Release(12, 8), requirements, fresh_home)
     script = "import addon, build, numpy, setuptools; print(addon.torch.__path__[0])"
     assert run(made.python, "-c", script).strip() == str(made.torch.root)
     assert {"addon==1.0", "torch==2.99.0+cu128"} <= set(made.packages)
@@ -157,7 +157,7 @@ def test_torch_comes_from_a_named_index_and_its_cuda_is_checked(fresh_home, tmp_
     wheel.with_name("index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
     source = TorchSource("2.99.0", index=(tmp_path / "index").as_uri())
     with pytest.raises(ProvisionError, match=r"built with CUDA 12\.8, but this cell uses CUDA 13"):
-        provision_python_env(PYTHON, source, CUDA, [], fresh_home, print)
+        provision_python_env(PYTHON, source, CUDA, [], fresh_home)
     said = []
     provision_python_env(PYTHON, source, Release(12, 9), [], fresh_home, said.append)
     assert "minor difference" in said[0]
@@ -167,7 +167,7 @@ def test_a_projects_uv_settings_do_not_leak(environment, tmp_path, monkeypatch):
     (tmp_path / "uv.toml").write_text("no-index = true")
     monkeypatch.chdir(tmp_path)
     inside = changed(environment, KERNELWRIGHT_HOME=tmp_path / "home", VIRTUAL_ENV=tmp_path)
-    made = provision_python_env(PYTHON, None, CUDA, [], inside, print)
+    made = provision_python_env(PYTHON, None, CUDA, [], inside)
     assert made.torch is None
     assert run(made.prefix / "bin/ninja", "--version")
 
@@ -181,13 +181,13 @@ def test_downloads_are_listed_until_they_are_made(toolchain, torch_env, environm
     )
     assert all(name in listed for name in ("CUDA 13.0", "GCC", "torch 2.11.0", "auditwheel"))
     assert not list(tmp_path.iterdir())
-    assert "patchelf" in run(provision_wheel_tools(environment, print) / "patchelf", "--version")
+    assert "patchelf" in run(provision_wheel_tools(environment) / "patchelf", "--version")
     assert missing_downloads([(cell, UNLOCKED, False)], environment) == []
 
 
 def test_a_python_that_is_not_installed_comes_from_conda_forge(fresh_home, tmp_path):
     python = Release(3, 12 if PYTHON.minor == 13 else 13)
     bare = changed(fresh_home, PYENV_ROOT=tmp_path, UV_PYTHON_INSTALL_DIR=tmp_path, **NO_PROGRAMS)
-    made = provision_python_env(python, None, CUDA, [], bare, print)
+    made = provision_python_env(python, None, CUDA, [], bare)
     assert run(made.python, "-V").startswith(f"Python {python}.")
     assert run(made.python, "-c", "import sys; print(sys.base_prefix)").startswith(str(bare.home))

@@ -416,9 +416,7 @@ def test_from_a_tag_to_one_wheel_for_every_torch(
 
     # A user with torch 2.10 installs the wrong cell's wheel, and pastes the guard's advice.
     running = Release(*sys.version_info[:2])
-    theirs = provision_python_env(
-        running, TorchSource("2.10.0"), Release(12, 8), [], environment, print
-    )
+    theirs = provision_python_env(running, TorchSource("2.10.0"), Release(12, 8), [], environment)
     user, index = tmp_path / "user", f"{address}/pages/whl/"
     run(sys.executable, "-m", "venv", user)
     (site,) = user.glob("lib/*/site-packages")

@@ -110,7 +110,7 @@ def servers(tmp_path):
 
 def compile_with(each, variables):
     each.variables |= variables
-    each.settings = with_sccache(each.settings, Environment(each.variables), print)
+    each.settings = with_sccache(each.settings, Environment(each.variables))
     (each.project / "k.cu").write_text(KERNEL % 1)
     each.run("nvcc", "-c", each.project / "k.cu", "-arch=sm_80")
     return (each.project / "k.o").read_bytes()
@@ -162,7 +162,7 @@ def test_another_machine_reuses_the_kernels_under_other_host_code(servers, launc
     for number, name in enumerate(("first", "second")):
         each, client = launcher(name, front_end_share=0), servers.client(name, shared)
         each.variables |= client
-        each.settings = with_sccache(each.settings, Environment(each.variables), print)
+        each.settings = with_sccache(each.settings, Environment(each.variables))
         (each.project / "k.cu").write_text("\n" * number + f"int n = {number};\n" + KERNEL % 1)
         (each.project / "a.cpp").write_text("int f() { return 1; }")
         each.run("nvcc", "-c", each.project / "k.cu", "-arch=sm_80")

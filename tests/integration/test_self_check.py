@@ -179,8 +179,8 @@ def test_the_host_data_of_a_cuda_source_is_compared(two_faced):
 def test_what_trimming_rightly_removes_is_no_difference(launcher, flags):
     each = launcher(self_check=True)
     compile_text(each, "a.cpp", HOST_CODE, *flags)
-    assert each.last["how"] == "trimmed"
-    assert each.last["checked"].startswith("0 kernels and ")
+    assert each.last.how == "trimmed"
+    assert each.last.checked.startswith("0 kernels and ")
 
 
 @pytest.mark.parametrize(
@@ -197,4 +197,4 @@ def test_what_trimming_rightly_removes_is_no_difference(launcher, flags):
 def test_private_names_are_no_difference(launcher, request, tools, flags):
     each = launcher(self_check=True, tools=request.getfixturevalue(tools))
     compile_text(each, "k.cu", DEVICE_CODE + HOST_CODE, *flags)
-    assert each.last["checked"].startswith("2 kernels and ")
+    assert each.last.checked.startswith("2 kernels and ")

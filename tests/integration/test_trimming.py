@@ -412,7 +412,7 @@ def test_the_launcher_compiles_again_with_every_body_after_a_trap(launcher):
     header = "struct Late;\nextern Late* late;\n#include <late.h>\n"
     program = "decltype(late) late;\nint value() { return late->one(); }"
     assert run_trimmed(each, header, program) == 1
-    assert each.last["how"].startswith("loosely trimmed")
+    assert each.last.how.startswith("loosely trimmed")
 
 
 def test_a_name_that_the_library_makes_ambiguous_is_still_an_error(program):

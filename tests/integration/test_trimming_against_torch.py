@@ -144,7 +144,7 @@ def functions_in(assembly):
 def test_uses_of_torch_compile_as_with_the_whole_headers(toolchain, environment, end, headers):
     release, host = end(known_torches()), toolchain[1]
     python = Release(*sys.version_info[:2])
-    torch, _ = provision_headers(python, TorchSource(f"{release}.0"), host, environment, print)
+    torch, _ = provision_headers(python, TorchSource(f"{release}.0"), host, environment)
     include = torch.include_dirs[0]
     standard = f"-std=c++{known_torches()[release].cxx_std}"
 

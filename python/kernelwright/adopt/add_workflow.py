@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,10 +12,11 @@ from packaging.requirements import Requirement
 from kernelwright.adopt.init import create
 from kernelwright.adopt.origin import own_requirement
 from kernelwright.release.workflow import FOLDER, SIGNATURE, WORKFLOWS, workflow_text
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 
 
-def add_workflow(folder: Path, say: Callable[[str], None]) -> None:
+def add_workflow(folder: Path) -> None:
     """Write the workflows for releases and for pull requests. No existing file is touched."""
     root = folder.resolve()
     top = next((each for each in (root, *root.parents) if (each / ".git").exists()), root)
@@ -28,7 +28,7 @@ def add_workflow(folder: Path, say: Callable[[str], None]) -> None:
     python, written = Release(*sys.version_info[:2]), []
     for name in WORKFLOWS:
         text = workflow_text(name, requirement, _from_top(root, top), python)
-        if create(_place_for(name, top / FOLDER), text, say):
+        if create(_place_for(name, top / FOLDER), text):
             written.append(name)
     if "release" in written:
         say("To test releases on a GPU, put a runner's label in the variable GPU_RUNNER.")

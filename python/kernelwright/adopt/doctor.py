@@ -15,6 +15,7 @@ from kernelwright.config import Config
 from kernelwright.devices import Gpus, find_gpus
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
+from kernelwright.reporting import reporting_to, to_nowhere
 from kernelwright.text import size_text
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
 from kernelwright.toolchain.host import find_host_compiler, probe_compile
@@ -108,9 +109,9 @@ def _examine_toolchain(found: Findings, torch: TorchInstall | None, env: Environ
         return
     found.chosen_toolkit, found.chosen_because = str(choice.toolkit), choice.reason
     found.notes += choice.warnings
-    found.archs = found.attempt(
-        lambda: str(requested_archs(choice.toolkit, env, lambda line: None, config=Config()))
-    )
+    with reporting_to(to_nowhere):
+        archs = found.attempt(lambda: requested_archs(choice.toolkit, env, config=Config()))
+    found.archs = str(archs) if archs else None
     if host:
         before = len(found.conflicts)
         found.attempt(lambda: probe_compile(choice.toolkit, host, env))

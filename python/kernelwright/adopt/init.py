@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from kernelwright.adopt.origin import own_requirement
@@ -15,12 +14,13 @@ from kernelwright.project.checkout.submodules import submodule_notes
 from kernelwright.project.needed_settings import needed_settings
 from kernelwright.project.own_torch import own_torch_range
 from kernelwright.project.planning import Project, outside_own_range
+from kernelwright.reporting import say
 from kernelwright.versions import running_python
 
 _REGISTER = "import kernelwright.sessions\n\nkernelwright.sessions.register()\n"
 
 
-def adopt(folder: Path, say: Callable[[str], None]) -> None:
+def adopt(folder: Path) -> None:
     """Write the settings and the noxfile, each unless the project has one."""
     project = Project.at(folder)
     noxfile = project.root / "noxfile.py"
@@ -30,8 +30,8 @@ def adopt(folder: Path, say: Callable[[str], None]) -> None:
     if has_settings(project.root):
         say("Kept the project's settings.")
     else:
-        create(project.root / CONFIG_NAME, _settings(project), say)
-    if not create(noxfile, script, say) and b"kernelwright" not in noxfile.read_bytes():
+        create(project.root / CONFIG_NAME, _settings(project))
+    if not create(noxfile, script) and b"kernelwright" not in noxfile.read_bytes():
         say(f"Add this to it:\n\n{script}")
     for note in outside_own_range(Project.at(folder), Environment.current()):
         say(note)
@@ -40,7 +40,7 @@ def adopt(folder: Path, say: Callable[[str], None]) -> None:
     say("Next: `kernelwright plan` lists the cells, and `nox -s build` builds them.")
 
 
-def create(path: Path, text: str, say: Callable[[str], None]) -> bool:
+def create(path: Path, text: str) -> bool:
     """Write a file unless it exists, and return whether it was written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

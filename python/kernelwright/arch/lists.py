@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.data import table
 from kernelwright.errors import ArchError
+from kernelwright.reporting import Reporter
 from kernelwright.versions import Release, known_cudas
 
 PtxChoice = Literal["as-listed", "highest", "lowest", "none"]
@@ -30,7 +31,7 @@ class ArchSupport(NamedTuple):
     #: The archs that the installed nvcc lists. They overrule our tables.
     nvcc_archs: Collection[Arch] | None = None
 
-    def narrow(self, name: str, origin: str, say: Callable[[str], object]) -> ArchSet:
+    def narrow(self, name: str, origin: str, note: Reporter) -> ArchSet:
         """Returns the part of a built-in set that the toolkit builds, and says what it lacks."""
         whole = ArchSet.from_canonical(builtin_sets()[name])
         lacking = [arch for arch in whole.archs if not self.builds(arch)]
@@ -40,7 +41,7 @@ class ArchSupport(NamedTuple):
         if lacking:
             kept = kept.with_highest_ptx() if whole.ptx else kept
             left_out = ", ".join(map(str, lacking))
-            say(f"'{name}' is {kept} on CUDA {self.cuda}, which can't build {left_out}.")
+            note(f"'{name}' is {kept} on CUDA {self.cuda}, which can't build {left_out}.")
         return kept
 
     def require(self, archs: ArchSet, origin: str) -> ArchSet:

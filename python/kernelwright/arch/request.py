@@ -19,9 +19,9 @@ from kernelwright.arch.lists import (
 )
 from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.errors import ArchError, did_you_mean
+from kernelwright.reporting import Reporter, say, to_nowhere
 from kernelwright.versions import Release
 
-Say = Callable[[str], object]
 #: Lists the capabilities of the visible GPUs. It is called only for the word "native".
 FindDevices = Callable[[], Collection[Capability]]
 
@@ -50,19 +50,19 @@ class ArchRequest:
         is_set = name in self.named or (name in builtin_sets() and "+" not in name)
         return name if name and is_set else None
 
-    def resolve(self, toolkit: ArchSupport = ANY_TOOLKIT, say: Say = lambda note: None) -> ArchSet:
+    def resolve(self, toolkit: ArchSupport = ANY_TOOLKIT, note: Reporter = to_nowhere) -> ArchSet:
         """Returns the archs for `toolkit` to build.
 
-        A built-in set loses the archs that the toolkit lacks, and `say` is told. Any other arch
+        A built-in set loses the archs that the toolkit lacks, and `note` is told. Any other arch
         that it lacks is an error.
         """
-        archs = self._read_list(self.text, self.origin, toolkit, say, ())
+        archs = self._read_list(self.text, self.origin, toolkit, note, ())
         if self.must_run_on and not archs.runs_on(self.must_run_on):
             own = ArchSet(frozenset({Arch(*self.must_run_on)}))
             archs = archs.union(toolkit.require(own, "the GPU in use"))
         return self._with_chosen_ptx(archs)
 
-    def resolve_aloud(self, toolkit: ArchSupport, say: Say) -> ArchSet:
+    def resolve_aloud(self, toolkit: ArchSupport) -> ArchSet:
         """Resolves the request, and tells the user what will be built and why."""
         archs = self.resolve(toolkit, say)
         say(f"Building for {archs}, from {self.origin}.")
@@ -79,7 +79,7 @@ class ArchRequest:
             return self.resolve()
 
     def _read_list(
-        self, text: str, origin: str, toolkit: ArchSupport, say: Say, inside: tuple[str, ...]
+        self, text: str, origin: str, toolkit: ArchSupport, note: Reporter, inside: tuple[str, ...]
     ) -> ArchSet:
         """Reads one list. In the sets named by `inside`, those names mean the built-in sets."""
         tokens = split_tokens(text)
@@ -90,9 +90,9 @@ class ArchRequest:
             name = token.lower().removesuffix("+ptx")
             if name in self.named and name not in inside:
                 source = f"archs.{name}"
-                part = self._read_list(self.named[name], source, toolkit, say, (*inside, name))
+                part = self._read_list(self.named[name], source, toolkit, note, (*inside, name))
             elif name in builtin_sets():
-                part = toolkit.narrow(name, origin, say)
+                part = toolkit.narrow(name, origin, note)
             elif name == "native":
                 part = toolkit.require(self._native(origin), origin)
             elif literal := read_arch(token):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from kernelwright.files import read_json, write_if_changed
+from kernelwright.reporting import say
 
 #: Marks the commands that are written for clang, which never run.
 EDITOR_MACRO = "-DKERNELWRIGHT_EDITOR"
@@ -14,7 +14,7 @@ EDITOR_MACRO = "-DKERNELWRIGHT_EDITOR"
 _OUR_OBJECT = re.compile(r"\.[0-9a-f]{8}\.o$")
 
 
-def write_compile_commands(project: Path, text: str, say: Callable[[str], None] = print) -> bool:
+def write_compile_commands(project: Path, text: str) -> bool:
     """Write the file for editors, and return whether it was ours to write."""
     file = project / "build/compile_commands.json"
     if file.is_symlink() or (file.exists() and not _are_ours(read_json(file))):

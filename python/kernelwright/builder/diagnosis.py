@@ -8,7 +8,8 @@ import re
 from collections.abc import Sequence
 
 from kernelwright.errors import BuildError
-from kernelwright.launcher.journal import Event, Journal
+from kernelwright.launcher.events import Compile
+from kernelwright.launcher.journal import Journal
 
 _ERROR = re.compile(
     r"\b(?:fatal error|error(?: #\S+)?|catastrophic error|(?:nvcc|ptxas|nvlink) fatal) *:"
@@ -146,9 +147,9 @@ def first_error(output: str) -> str:
     return "\n".join(shown)
 
 
-def was_printed(failure: Event, output: Sequence[str]) -> bool:
+def was_printed(failure: Compile, output: Sequence[str]) -> bool:
     """Whether a build's output holds the error of this failed compile or link."""
-    first_line = first_error(failure["messages"]).partition("\n")[0].strip()
+    first_line = first_error(failure.messages).partition("\n")[0].strip()
     return bool(first_line) and any(first_line in _COLOUR.sub("", line) for line in output)
 
 
@@ -160,21 +161,21 @@ def cure_for(text: str) -> str:
     return ""
 
 
-def compile_error(failure: Event, project: str, journal: Journal | None = None) -> BuildError:
+def compile_error(failure: Compile, project: str, journal: Journal | None = None) -> BuildError:
     """Make an error from the journal's record of a failed compile or link.
 
     Paths are shown relative to `project`. With the `journal`, a link's objects are named by their
     sources.
     """
-    messages = _COLOUR.sub("", failure["messages"])
+    messages = _COLOUR.sub("", failure.messages)
     shown = first_error(messages)
-    if failure["sources"]:
-        heading = f"{', '.join(map(os.path.normpath, failure['sources']))} did not compile"
+    if failure.sources:
+        heading = f"{', '.join(map(os.path.normpath, failure.sources))} did not compile"
         cure = cure_for(messages[max(0, messages.find(shown[:80])) :][:3000])
     else:
-        heading = f"{os.path.basename(failure['output'])} did not link"
+        heading = f"{os.path.basename(failure.output)} did not link"
         cure = cure_for(messages)
-        shown = _in_terms_of_sources(shown, journal.events("compile") if journal else [])
+        shown = _in_terms_of_sources(shown, journal.events(Compile) if journal else [])
     return BuildError(_shortened(f"{heading}:\n{shown}", project), cure)
 
 
@@ -201,17 +202,17 @@ def script_error(lines: Sequence[str]) -> BuildError:
     return BuildError(f"The project's build failed:\n{_shortened(cause)}", cure_for(cause))
 
 
-def _in_terms_of_sources(shown: str, compiles: Sequence[Event]) -> str:
+def _in_terms_of_sources(shown: str, compiles: Sequence[Compile]) -> str:
     """Rewrite a linker's message with the project's sources in place of the files made of them."""
-    compiled = [each for each in compiles if len(each["sources"]) == 1]
+    compiled = [each for each in compiles if len(each.sources) == 1]
 
     def source_of(found: re.Match[str]) -> str:
         # The linker gives a path as it got it, which may be relative to any folder.
         ending = "/" + os.path.normpath(found[0]).lstrip("./")
         sources = {
-            os.path.normpath(each["sources"][0])
+            os.path.normpath(each.sources[0])
             for each in compiled
-            if os.path.normpath(each["output"]).endswith(ending)
+            if os.path.normpath(each.output).endswith(ending)
         }
         return sources.pop() if len(sources) == 1 else found[0]
 

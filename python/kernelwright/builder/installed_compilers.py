@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import sysconfig
-from collections.abc import Callable
 from pathlib import Path
 
 from kernelwright.arch.lists import ArchSupport
@@ -17,6 +16,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import digest, locked
 from kernelwright.launcher.settings import Settings
+from kernelwright.reporting import say
 from kernelwright.toolchain.cuda import Toolkit, choose_toolkit, find_toolkits, nvcc_archs
 from kernelwright.toolchain.host import HostCompiler, find_host_compiler, probe_compile
 from kernelwright.toolchain.rocm import RocmSdk, find_rocm
@@ -25,11 +25,9 @@ from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.toolchain.view import toolkit_view
 from kernelwright.versions import Release
 
-Say = Callable[[str], None]
-
 
 def installed_compilers(
-    backend: Backend, env: Environment, say: Say, *, needs_torch: bool = True, probe: bool = True
+    backend: Backend, env: Environment, *, needs_torch: bool = True, probe: bool = True
 ) -> Compilers:
     """Find this machine's compilers for a backend.
 
@@ -39,9 +37,9 @@ def installed_compilers(
     torch = required_torch() if needs_torch else installed_torch()
     plain = without_toolkit(find_host_compiler(env))
     if backend == "cuda":
-        return with_toolkit(plain, _toolkit(torch, needs_torch, env, say), env, probe=probe)
+        return with_toolkit(plain, _toolkit(torch, needs_torch, env), env, probe=probe)
     if backend == "rocm":
-        return plain._replace(rocm=_rocm(torch, needs_torch, env, say))
+        return plain._replace(rocm=_rocm(torch, needs_torch, env))
     return plain
 
 
@@ -77,7 +75,6 @@ def cell_compilers(cell: Settings) -> Compilers:
 def requested_archs(
     toolkit: Toolkit,
     env: Environment,
-    say: Say,
     *,
     variables: tuple[str, ...] = ("TORCH_CUDA_ARCH_LIST",),
     config: Config,
@@ -96,7 +93,7 @@ def requested_archs(
         text = config.archs.get(UNNAMED, "default")
         origin = "the default set, as no GPU is visible"
     support = ArchSupport(toolkit.release, nvcc_archs(toolkit, env))
-    return config.arch_request(text, origin, devices).resolve_aloud(support, say)
+    return config.arch_request(text, origin, devices).resolve_aloud(support)
 
 
 def import_path() -> list[Path]:
@@ -124,7 +121,7 @@ def _pybind11_include() -> Path | None:
     return next((each for each in folders if (each / "pybind11/pybind11.h").is_file()), None)
 
 
-def _toolkit(torch: TorchInstall | None, needs_torch: bool, env: Environment, say: Say) -> Toolkit:
+def _toolkit(torch: TorchInstall | None, needs_torch: bool, env: Environment) -> Toolkit:
     if torch and needs_torch and torch.cuda is None:
         raise ToolchainError(
             f"torch {torch.version} at {torch.root} was built without CUDA.",
@@ -143,7 +140,7 @@ def _toolkit(torch: TorchInstall | None, needs_torch: bool, env: Environment, sa
     return choice.toolkit
 
 
-def _rocm(torch: TorchInstall | None, needs_torch: bool, env: Environment, say: Say) -> RocmSdk:
+def _rocm(torch: TorchInstall | None, needs_torch: bool, env: Environment) -> RocmSdk:
     if torch and needs_torch and torch.hip is None:
         raise ToolchainError(
             f"torch {torch.version} at {torch.root} was built without ROCm.",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,9 +77,7 @@ class BuildContext(NamedTuple):
         return self.folder / "headers" / digest(str(headers))[:8]
 
 
-def launcher_settings(
-    context: BuildContext, config: Config, env: Environment, say: Callable[[str], object]
-) -> Settings:
+def launcher_settings(context: BuildContext, config: Config, env: Environment) -> Settings:
     """Return what the launcher is told for one build.
 
     Cells, pip builds, kernel-cache wheels and JIT kernels all come through here. A setting that
@@ -124,7 +122,7 @@ def launcher_settings(
         self_check=bool(env.switch("KERNELWRIGHT_SELF_CHECK")),
         verbose=bool(env.switch("KERNELWRIGHT_VERBOSE")),
     )
-    return with_sccache(settings, env, say)
+    return with_sccache(settings, env)
 
 
 def jobs_at_once(settings: Settings) -> int:

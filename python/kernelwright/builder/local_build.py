@@ -15,7 +15,7 @@ from kernelwright.builder.cache.maintenance import prune_if_due
 from kernelwright.builder.cache.suspended_builds import naming_suspended_builds
 from kernelwright.builder.diagnosis import compile_error, script_error
 from kernelwright.builder.hipify import hipified
-from kernelwright.builder.installed_compilers import Say, cell_compilers
+from kernelwright.builder.installed_compilers import cell_compilers
 from kernelwright.builder.launcher_setup import (
     BuildContext,
     jobs_at_once,
@@ -29,17 +29,14 @@ from kernelwright.environment import Environment
 from kernelwright.files import link, locked, write_atomically, write_if_changed
 from kernelwright.launcher.cache.freshness import is_stale
 from kernelwright.launcher.cache.source_order import expected_seconds
+from kernelwright.launcher.events import Compile, Declarations, Planned
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, EXACT_ARCHS, Settings
 from kernelwright.launcher.shims import write_shims
+from kernelwright.reporting import say
 
 #: Takes the linked file of each library by its name, while no other build can touch the files.
 Collect = Callable[[dict[str, Path]], None]
-
-
-def print_line(line: str) -> None:
-    """Print a line of a build's output at once, even if it is not valid text."""
-    print(line.encode(errors="replace").decode(), flush=True)
 
 
 @dataclass
@@ -49,7 +46,8 @@ class LocalBuild:
     settings: Settings
     context: BuildContext
     env: Environment
-    say: Say
+    #: Whether a cell has set the launcher up, and will tidy up after it.
+    is_in_cell: bool = False
     #: What ninja or make has printed, to explain a failure.
     _output: list[str] = field(default_factory=list)
 
@@ -62,14 +60,12 @@ class LocalBuild:
         settings = Settings.read(file)
         archs, folder = ArchSet.from_canonical(settings.archs), Path(settings.folder)
         context = BuildContext(cell_compilers(settings), archs, folder, project, (), "objects")
-        return cls(settings, context, env, print_line)
+        return cls(settings, context, env, is_in_cell=True)
 
     @classmethod
-    def on_machine(
-        cls, context: BuildContext, config: Config, env: Environment, say: Say = print_line
-    ) -> LocalBuild:
+    def on_machine(cls, context: BuildContext, config: Config, env: Environment) -> LocalBuild:
         """Return a build outside any cell, which sets the launcher up for itself."""
-        return cls(launcher_settings(context, config, env, say), context, env, say)
+        return cls(launcher_settings(context, config, env), context, env)
 
     def build(
         self, libraries: Sequence[Library], collect: Collect, *, serial: bool = False
@@ -94,7 +90,7 @@ class LocalBuild:
             actions = sorted(plan.actions, key=self._expected_seconds, reverse=True)
             compiled = [each.inputs[0] for each in actions if each.depfile]
             sources = [os.path.abspath(each) for each in compiled if each not in plan.generated]
-            Journal(self.settings.folder).add("planned", sources=sources)
+            Journal(self.settings.folder).add(Planned(sources))
             worked = run_ninja(actions, context.folder, context.project, jobs, env, self._show)
             self._conclude(worked)
             collect(plan.outputs)
@@ -108,11 +104,15 @@ class LocalBuild:
             collect(outputs or {})
 
     def record_limits(
-        self, libraries: Sequence[Library], member_of: Callable[[str], str], **facts: object
+        self,
+        libraries: Sequence[Library],
+        member_of: Callable[[str], str],
+        features: dict[str, bool],
+        dependencies: dict[str, str],
     ) -> None:
         """Note each source that has archs of its own, so that the wheel's check expects just those.
 
-        `member_of` gives a library's path in the wheel. `facts` go into the same journal event.
+        `member_of` gives a library's path in the wheel.
         """
         limited = [
             {
@@ -125,7 +125,7 @@ class LocalBuild:
             for source, options in library.options.items()
             if options.archs
         ]
-        Journal(self.settings.folder).add("declared", source_archs=limited, **facts)
+        Journal(self.settings.folder).add(Declarations(limited, features, dependencies))
 
     def compile_commands(self, libraries: Sequence[Library]) -> str:
         """Return a compile_commands.json for editors, which names the real compilers."""
@@ -151,12 +151,12 @@ class LocalBuild:
         """Hold the build folder's lock. Outside a cell, also write the launcher's shims."""
         self.context.folder.mkdir(parents=True, exist_ok=True)
         with locked(self.context.folder / "lock"), contextlib.ExitStack() as stack:
-            if not self.settings.in_cell:
-                stack.enter_context(naming_suspended_builds(self.env.cache_dir, self.say))
+            if not self.is_in_cell:
+                stack.enter_context(naming_suspended_builds(self.env.cache_dir))
                 write_shims(self.settings)
                 Journal(self.settings.folder).start()
             yield
-        if not self.settings.in_cell:
+        if not self.is_in_cell:
             prune_if_due(self.env)
 
     def _expected_seconds(self, action: Action) -> float:
@@ -164,15 +164,15 @@ class LocalBuild:
 
     def _show(self, line: str) -> None:
         self._output.append(line)
-        self.say(line)
+        say(line)
 
     def _conclude(self, worked: bool) -> None:
         """Show the launcher's notes, and raise the cause if the build failed."""
         journal = Journal(self.settings.folder)
         for note in journal.notes():
-            self.say(note)
+            say(note)
         if not worked:
-            failures = [event for event in journal.events("compile") if event["status"]]
+            failures = [event for event in journal.events(Compile) if event.status]
             project = str(self.context.project)
             if failures:
                 raise compile_error(failures[0], project, journal)

@@ -12,6 +12,7 @@ from kernelwright.cli import adopt, archs, build, cache, gpu, install, plan, rel
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 from kernelwright.process import Interrupted, stopping_on_signals
+from kernelwright.reporting import to_stderr
 
 _COMMAND_MODULES = (install, build, plan, archs, verify, gpu, release, adopt, cache, warm)
 
@@ -30,15 +31,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with stopping_on_signals():
             return int(options.run(options, Environment.current()) or 0)
     except KernelwrightError as error:
-        print(f"error: {error}", file=sys.stderr)
+        to_stderr(error.report())
         return error.exit_status
     except BrokenPipeError:
         return 1
     except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
+        to_stderr(f"error: {error}")
         return 1
     except KeyboardInterrupt as interrupt:
-        print("Interrupted. What was compiled is kept for the next run.", file=sys.stderr)
+        to_stderr("Interrupted. What was compiled is kept for the next run.")
         return interrupt.exit_status if isinstance(interrupt, Interrupted) else 130
 
 

@@ -7,6 +7,7 @@ import json
 
 from kernelwright.cli.options import Commands, add_command, add_project
 from kernelwright.environment import Environment
+from kernelwright.reporting import to_stdout
 
 
 def add_commands(commands: Commands) -> None:
@@ -21,14 +22,14 @@ def init(options: argparse.Namespace, env: Environment) -> None:
     from kernelwright.adopt.add_workflow import add_workflow
     from kernelwright.adopt.init import adopt
 
-    adopt(options.project, print)
+    adopt(options.project)
     if options.workflow:
-        add_workflow(options.project, print)
+        add_workflow(options.project)
 
 
 def doctor(options: argparse.Namespace, env: Environment) -> int:
     from kernelwright.adopt.doctor import examine
 
     findings = examine(env)
-    print(json.dumps(findings.to_dict(), indent=2) if options.json else findings)
+    to_stdout(json.dumps(findings.to_dict(), indent=2) if options.json else str(findings))
     return 1 if findings.conflicts else 0

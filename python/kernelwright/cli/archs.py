@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
 from kernelwright.arch.lists import ArchSupport
@@ -11,6 +10,7 @@ from kernelwright.cli.options import Commands, add_command
 from kernelwright.config import load_config, values
 from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
+from kernelwright.reporting import to_stderr, to_stdout
 
 
 def add_commands(commands: Commands) -> None:
@@ -23,4 +23,4 @@ def archs(options: argparse.Namespace, env: Environment) -> None:
     cuda = values.cuda(options.cuda, "--cuda") if options.cuda is not None else None
     text = " ".join(options.list)
     request = load_config(Path()).arch_request(text, "The arch list", device_finder(env))
-    print(request.resolve(ArchSupport(cuda), lambda note: print(note, file=sys.stderr)))
+    to_stdout(str(request.resolve(ArchSupport(cuda), to_stderr)))

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright import process
 from kernelwright.cell import Cell
-from kernelwright.cli.display import build_display, show_plainly
+from kernelwright.cli.display import build_display
 from kernelwright.cli.options import Commands, add_command, add_matrix, planned
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.pipeline.dist import Dist
 from kernelwright.pipeline.summary import keep_row, summary
 from kernelwright.project.combined_wheels import Combination, combinations
+from kernelwright.reporting import to_stderr, to_stdout
 
 
 def add_commands(commands: Commands) -> None:
@@ -44,26 +44,26 @@ def build(options: argparse.Namespace, env: Environment) -> int:
 
     project, matrix = planned(options, env)
     for line in matrix.notes:
-        print(line)
+        to_stdout(line)
     for each in matrix.dropped:
-        print(f"Dropped {each.what}: {each.reason}")
+        to_stdout(f"Dropped {each.what}: {each.reason}")
     dist, env = Dist(options.out or project.root / "dist"), _with_switches(env, options)
     force = options.force or options.verbose or options.self_check
     to_combine = []
     if options.combine or project.config.combine:
         to_combine = _combinations_with(matrix.cells, options, env)
-    with build_display(env) as display:
-        run = Run(project, dist, env, display.show, force, options.report, watch=display.watch)
+    with build_display(env) as watch:
+        run = Run(project, dist, env, force, options.report, watch=watch)
         outcomes = [(each.cell.id, *each[1:]) for each in run.build(matrix.cells)]
         outcomes += [(*each, ()) for each in combine_in_dist(run, to_combine)]
     status = 0
     for name, seconds, entry, error, unchanged, hints in outcomes:
         keep_row(dist, name, seconds, entry, unchanged, hints)
         if error:
-            print(f"\nerror: {name}: {error}\nFull log: {dist.log_of(name)}", file=sys.stderr)
+            to_stderr(f"\n{error.report(name)}\nFull log: {dist.log_of(name)}")
             status = max(status, error.exit_status)
     if not options.no_summary:
-        print(f"\n{summary(dist, [name for name, *_ in outcomes])}")
+        to_stdout(f"\n{summary(dist, [name for name, *_ in outcomes])}")
     return status
 
 
@@ -82,13 +82,15 @@ def shell(options: argparse.Namespace, env: Environment) -> int:
     if len(matrix.cells) > 1:
         ids = ", ".join(cell.id for cell in matrix.cells)
         raise InputError(f"The matrix has several cells: {ids}.", "Choose one with --cell.")
-    run = Run(project, Dist(project.root / "dist"), env, show_plainly)
+    run = Run(project, Dist(project.root / "dist"), env)
     with run.entering(matrix.cells[0]) as space:
         command = ["/bin/sh", "-c", options.command]
         if not options.command:
             command = [env.get("SHELL") or "/bin/sh"]
-            print(f"A copy of the project, set up as {matrix.cells[0].id}. It goes when you leave.")
-            print("Build with: python -m build --wheel --no-isolation --skip-dependency-check")
+            to_stdout(
+                f"A copy of the project, set up as {matrix.cells[0].id}. It goes when you leave."
+            )
+            to_stdout("Build with: python -m build --wheel --no-isolation --skip-dependency-check")
         return process.attach(command, env=space.variables, cwd=space.project)
 
 

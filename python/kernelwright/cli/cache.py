@@ -15,6 +15,7 @@ from kernelwright.develop import leftovers
 from kernelwright.environment import Environment, parse_size
 from kernelwright.provision.home import contents, room
 from kernelwright.provision.home.in_use import last_used
+from kernelwright.reporting import to_stdout
 from kernelwright.text import size_text, table_text
 
 
@@ -55,9 +56,9 @@ def show(options: argparse.Namespace, env: Environment) -> None:
             "cap_bytes": cap,
             "home": home,
         }
-        print(json.dumps(facts, indent=2))
+        to_stdout(json.dumps(facts, indent=2))
     else:
-        print(f"{env.cache_dir}: {len(files)} entries, {size_text(size)} of {size_text(cap)}")
+        to_stdout(f"{env.cache_dir}: {len(files)} entries, {size_text(size)} of {size_text(cap)}")
         _print_home(home)
 
 
@@ -81,14 +82,14 @@ def _home_facts(env: Environment) -> dict[str, Any]:
 
 def _print_home(home: dict[str, Any]) -> None:
     cap = "with no cap" if home["cap_bytes"] is None else f"of {size_text(home['cap_bytes'])}"
-    print(f"{home['folder']}: {size_text(home['bytes'])} installed and downloaded, {cap}")
+    to_stdout(f"{home['folder']}: {size_text(home['bytes'])} installed and downloaded, {cap}")
     rows = [[each["name"], size_text(each["bytes"]), each["used"][:10]] for each in home["parts"]]
     if rows:
-        print(f"\n{table_text(['folder', 'size', 'last used'], rows)}")
-        print("\nFolders share files by hard links, so the total is less than their sum.")
+        to_stdout(f"\n{table_text(['folder', 'size', 'last used'], rows)}")
+        to_stdout("\nFolders share files by hard links, so the total is less than their sum.")
     if home["shared_bytes"]:
         shared = size_text(home["shared_bytes"])
-        print(f"{shared} is also linked from elsewhere, as from uv's own cache.")
+        to_stdout(f"{shared} is also linked from elsewhere, as from uv's own cache.")
 
 
 def prune(options: argparse.Namespace, env: Environment) -> None:
@@ -102,16 +103,16 @@ def prune(options: argparse.Namespace, env: Environment) -> None:
         home_cap = room.home_cap(env)
     freed = maintenance.prune(env, cap) + leftovers.remove_abandoned(env)
     if home_cap is not None:
-        freed += room.prune_home(env.home, home_cap, print)
-    print(f"Freed {size_text(freed)}.")
+        freed += room.prune_home(env.home, home_cap)
+    to_stdout(f"Freed {size_text(freed)}.")
 
 
 def export(options: argparse.Namespace, env: Environment) -> None:
     written, damaged = transfer.export_entries(env, options.file.absolute())
-    print(f"Wrote {written} entries to {options.file}.")
+    to_stdout(f"Wrote {written} entries to {options.file}.")
     if damaged:
-        print(f"Left out {damaged} that are damaged or too large. A build makes them again.")
+        to_stdout(f"Left out {damaged} that are damaged or too large. A build makes them again.")
 
 
 def import_(options: argparse.Namespace, env: Environment) -> None:
-    print(f"Imported {transfer.import_entries(env, options.file)} entries.")
+    to_stdout(f"Imported {transfer.import_entries(env, options.file)} entries.")

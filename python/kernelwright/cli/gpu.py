@@ -12,6 +12,7 @@ from kernelwright.environment import Environment
 from kernelwright.gpu_testing import add_arguments, run_gpu_tests
 from kernelwright.gpu_testing.run_suites import add_wheel_arguments, run_wheel_tests
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
+from kernelwright.reporting import to_stdout
 
 T = TypeVar("T")
 
@@ -30,7 +31,7 @@ def add_commands(commands: Commands) -> None:
 def test_gpu(options: argparse.Namespace, env: Environment) -> None:
     outcome = _run(run_gpu_tests, options, env)
     if outcome.skipped_because:
-        print(f"Skipped: {outcome.skipped_because}.")
+        to_stdout(f"Skipped: {outcome.skipped_because}.")
 
 
 def test_wheels(options: argparse.Namespace, env: Environment) -> None:
@@ -51,6 +52,5 @@ def _run(run_tests: Callable[..., T], options: argparse.Namespace, env: Environm
         test_args=config.test_args,
         test_requires=config.test_requires,
         env=env,
-        say=print,
         torch_sources={cell.id: cell.torch for cell in cells},
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
 from kernelwright.cli.display import build_display
@@ -12,6 +11,7 @@ from kernelwright.config.outside import read_outside
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.project.checkout.submodules import submodule_notes
+from kernelwright.reporting import to_stderr, to_stdout
 
 
 def add_commands(commands: Commands) -> None:
@@ -44,30 +44,30 @@ def install(options: argparse.Namespace, env: Environment) -> int:
         raise InputError("--debug is for an editable install.", "Add -e.")
     given = {"torch-pin": "override", **read_outside(options.config, options.set)}
     target = find_target(options.into, env)
-    print(f"For Python {target.release} and torch {target.torch.version} in {target.prefix}")
+    to_stdout(f"For Python {target.release} and torch {target.torch.version} in {target.prefix}")
     system = options.system or given.get("system", False)
     if options.editable:
         checkout, debug = Path(options.source), options.debug
-        install_editable(
-            checkout, target, options.archs, given, env, print, system=system, debug=debug
+        install_editable(checkout, target, options.archs, given, env, system=system, debug=debug)
+        to_stdout(
+            f"\nInstalled {checkout.resolve()} as editable. An import after an edit rebuilds it."
         )
-        print(f"\nInstalled {checkout.resolve()} as editable. An import after an edit rebuilds it.")
         return 0
-    with opened(options.source, env, print, target.release) as source:
-        project = with_needed_settings(source.folder, given, target.torch.release, env, print)
+    with opened(options.source, env, target.release) as source:
+        project = with_needed_settings(source.folder, given, target.torch.release, env)
         for note in submodule_notes(project.root):
-            print(note)
-        cell = cell_for(target, project, options.archs, env, print, system=system)
+            to_stdout(note)
+        cell = cell_for(target, project, options.archs, env, system=system)
         dist = dist_for(source.name, target, env)
-        with build_display(env) as display:
-            run = TargetRun(project, dist, env, display.show, watch=display.watch, target=target)
+        with build_display(env) as watch:
+            run = TargetRun(project, dist, env, watch=watch, target=target)
             (outcome,) = run.build([cell])
     if outcome.error:
-        print(f"\nerror: {outcome.error}\nFull log: {dist.log_of(cell.id)}", file=sys.stderr)
+        to_stderr(f"\n{outcome.error.report()}\nFull log: {dist.log_of(cell.id)}")
         return outcome.error.exit_status
     assert outcome.entry
     wheel = dist.folder / outcome.entry.path
-    install_wheel(wheel, target, env, print, source.extras)
+    install_wheel(wheel, target, env, source.extras)
     name, version, *_ = wheel.name.split("-")
-    print(f"\nInstalled {name} {version} into {target.prefix}.\nIts wheel is kept at {wheel}")
+    to_stdout(f"\nInstalled {name} {version} into {target.prefix}.\nIts wheel is kept at {wheel}")
     return 0

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import re
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from kernelwright.environment import Environment
 from kernelwright.matrix.expansion import Matrix
 from kernelwright.project.checkout.submodules import submodule_notes
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, require_cells
+from kernelwright.reporting import reporting_to, to_stderr
 
 T = TypeVar("T")
 
@@ -64,15 +65,16 @@ def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) 
     from kernelwright.install.sources import opened
 
     given = read_outside(options.config, options.set)
-    say = functools.partial(print, file=sys.stderr)  # The standard output may be JSON.
-    with opened(options.project, env, say) as source:
-        options.project = source.folder
-        options.outside = OutsideSettings.of(source.folder, given)
-        if source.is_fetched:
-            project = with_needed_settings(source.folder, given, None, env, say)
-            options.outside = project.config.outside
-            if "out" in options and options.out is None:
-                options.out = Path("dist", source.name)
+    with contextlib.ExitStack() as stack:
+        with reporting_to(to_stderr):  # The standard output may be JSON.
+            source = stack.enter_context(opened(options.project, env))
+            options.project = source.folder
+            options.outside = OutsideSettings.of(source.folder, given)
+            if source.is_fetched:
+                project = with_needed_settings(source.folder, given, None, env)
+                options.outside = project.config.outside
+        if source.is_fetched and "out" in options and options.out is None:
+            options.out = Path("dist", source.name)
         return run(options, env)
 
 

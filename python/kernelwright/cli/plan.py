@@ -11,6 +11,7 @@ from kernelwright.cell import Cell
 from kernelwright.cli.options import Commands, add_command, add_matrix, planned
 from kernelwright.environment import Environment
 from kernelwright.project.planning import Project
+from kernelwright.reporting import to_stdout
 from kernelwright.text import table_text
 
 PLAN_FORMAT = 1
@@ -30,16 +31,16 @@ def plan(options: argparse.Namespace, env: Environment) -> None:
     if options.json:
         dropped = [each._asdict() for each in matrix.dropped]
         answer = {"cells": cells, "dropped": dropped, "downloads": downloads, "notes": matrix.notes}
-        print(json.dumps({"format": PLAN_FORMAT, **answer}, indent=2))
+        to_stdout(json.dumps({"format": PLAN_FORMAT, **answer}, indent=2))
         return
-    print(table_text(list(cells[0]), [list(each.values()) for each in cells]))
+    to_stdout(table_text(list(cells[0]), [list(each.values()) for each in cells]))
     for heading, lines in (
         ("Notes", matrix.notes),
         ("Dropped", [f"{each.what}: {each.reason}" for each in matrix.dropped]),
         ("To download", downloads),
     ):
         if lines:
-            print(f"\n{heading}:", *lines, sep="\n  ")
+            to_stdout("\n  ".join([f"\n{heading}:", *lines]))
 
 
 def _downloads(cells: Iterable[Cell], project: Project, env: Environment) -> list[str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +15,7 @@ from kernelwright.errors import InputError
 from kernelwright.files import write_if_changed
 from kernelwright.gpu_testing import add_arguments as add_test_arguments
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, require_cells
+from kernelwright.reporting import to_stdout
 
 if TYPE_CHECKING:
     from kernelwright.release.steps import Steps
@@ -59,9 +59,9 @@ def lock(options: argparse.Namespace, env: Environment) -> None:
 
     # The earlier lock must not decide which torches the new one gets.
     project, matrix = planned(options, Environment({**env.variables, "KERNELWRIGHT_LOCKED": "0"}))
-    resolved = resolve_lock(project, matrix.cells, env, _show)
+    resolved = resolve_lock(project, matrix.cells, env)
     write_if_changed(project.root / LOCK_NAME, resolved.text())
-    print(f"Wrote {project.root / LOCK_NAME}. Commit it: builds now install nothing else.")
+    to_stdout(f"Wrote {project.root / LOCK_NAME}. Commit it: builds now install nothing else.")
 
 
 def release(options: argparse.Namespace, env: Environment) -> None:
@@ -78,7 +78,7 @@ def release(options: argparse.Namespace, env: Environment) -> None:
     matrix = plan_matrix(project, MatrixOverrides(), env)
     require_cells(matrix)
     if options.list_groups:
-        print(json.dumps(list(groups_of(matrix.cells))))
+        to_stdout(json.dumps(list(groups_of(matrix.cells))))
         return
     wanted, out = options.step or _STEPS, options.out or project.root / "release"
     cells = _cells_to_build(matrix.cells, options)
@@ -89,9 +89,9 @@ def release(options: argparse.Namespace, env: Environment) -> None:
     if "assemble" in wanted:
         require_replaceable(out)
     for each in matrix.dropped:
-        print(f"Dropped {each.what}: {each.reason}")
+        to_stdout(f"Dropped {each.what}: {each.reason}")
     parts = Parts(options.parts or project.root / "build/release")
-    steps = Steps(project, matrix.cells, parts, env, _show)
+    steps = Steps(project, matrix.cells, parts, env)
     if "sdist" in wanted:
         steps.make_sdist(nightly=options.nightly)
     if "build" in wanted:
@@ -103,7 +103,7 @@ def release(options: argparse.Namespace, env: Environment) -> None:
     if "test" in wanted:
         _test(steps, options.require_gpu)
     if "assemble" in wanted:
-        print(f"\n{summary(assemble(steps, out, require_gpu=options.require_gpu), out)}")
+        to_stdout(f"\n{summary(assemble(steps, out, require_gpu=options.require_gpu), out)}")
 
 
 def index(options: argparse.Namespace, env: Environment) -> None:
@@ -111,7 +111,7 @@ def index(options: argparse.Namespace, env: Environment) -> None:
 
     listed = add_to_index(options.dist, options.out, options.base_url, replace=options.replace)
     channels = ", ".join(sorted({each.channel for each in listed}))
-    print(f"Wrote {options.out / 'index.html'}. Wheels: {len(listed)}. Channels: {channels}.")
+    to_stdout(f"Wrote {options.out / 'index.html'}. Wheels: {len(listed)}. Channels: {channels}.")
 
 
 def _cells_to_build(cells: list[Cell], options: argparse.Namespace) -> list[Cell]:
@@ -137,7 +137,3 @@ def _test(steps: Steps, require_gpu: bool) -> None:
     options = parser.parse_args([f"--wheels={steps.parts.wheels}"])
     options.project, options.require_gpu, options.passed_on = steps.project.root, require_gpu, []
     gpu.test_gpu(options, steps.env)
-
-
-def _show(line: str) -> None:
-    sys.stdout.write(f"{line}\n")  # one write, as cells share the stream

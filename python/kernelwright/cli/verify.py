@@ -6,7 +6,6 @@ import argparse
 import json
 import re
 import shutil
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +16,7 @@ from kernelwright.config import load_config
 from kernelwright.devices import device_finder, find_gpus
 from kernelwright.environment import Environment, parse_size
 from kernelwright.errors import InputError
+from kernelwright.reporting import to_stdout
 from kernelwright.versions import Release
 
 if TYPE_CHECKING:
@@ -65,9 +65,9 @@ def verify(options: argparse.Namespace, env: Environment) -> int:
             trial_load(options.wheel, options.load, env, external=options.external)
         )
     if options.json:
-        print(json.dumps(report.to_dict(strict=options.strict), indent=2))
+        to_stdout(json.dumps(report.to_dict(strict=options.strict), indent=2))
     else:
-        print((as_markdown if options.markdown else as_text)(report, strict=options.strict))
+        to_stdout((as_markdown if options.markdown else as_text)(report, strict=options.strict))
     return int(not report.passes(strict=options.strict))
 
 
@@ -89,7 +89,7 @@ def _expectations(options: argparse.Namespace, env: Environment) -> Expectations
         gpus=gpus,
         driver=driver,
         max_bytes=None if options.max_size is None else parse_size(options.max_size, "--max-size"),
-        find_torches=TorchFinder(torches, options.torch_index, env, _say),
+        find_torches=TorchFinder(torches, options.torch_index, env),
     )
 
 
@@ -122,7 +122,3 @@ def _program(name: str) -> Path:
     if found := shutil.which(name):
         return Path(found)
     raise argparse.ArgumentTypeError(f"{name!r} is not a program")
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from pathlib import Path
 
 from kernelwright.cli.options import Commands, add_command
 from kernelwright.config.loading import has_settings, load_config
 from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
+from kernelwright.reporting import to_stderr, to_stdout
 from kernelwright.text import table_text
 
 
@@ -54,16 +54,18 @@ def warm(options: argparse.Namespace, env: Environment) -> int:
         request = load_config(project).arch_request(options.archs, "--archs", device_finder(env))
     if options.explain:
         machine = Machine(env.variables)
-        print(*(Search(spec, machine, request).first() for spec in specs), sep="\n")
+        for spec in specs:
+            to_stdout(str(Search(spec, machine, request).first()))
         return 0
     verbose = options.verbose or bool(env.switch("KERNELWRIGHT_VERBOSE"))
     results = warming.warm(specs, request, env, verbose=verbose)
-    failures: dict[str, list[str]] = {}
+    failures: dict[str, list[warming.Warmed]] = {}
     for each in results:
         if each.error:
-            failures.setdefault(str(each.error), []).append(each.spec.full_name)
-    for message, names in failures.items():
-        print(f"\nerror: {', '.join(names)}: {message}", file=sys.stderr)
+            failures.setdefault(str(each.error), []).append(each)
+    for alike in failures.values():
+        assert alike[0].error
+        to_stderr("\n" + alike[0].error.report(", ".join(each.spec.full_name for each in alike)))
     rows = [[e.spec.full_name, e.result, f"{e.seconds:.1f} s", e.detail] for e in results]
-    print(table_text(["kernel", "result", "time", "library"], rows))
+    to_stdout(table_text(["kernel", "result", "time", "library"], rows))
     return max((each.error.exit_status for each in results if each.error), default=0)

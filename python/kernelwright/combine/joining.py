@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelwright.combine.cell_wheel import CellWheel
@@ -32,7 +32,6 @@ def join(
     choices: Mapping[str, str],
     host: HostCompiler,
     env: Environment,
-    say: Callable[[str], None],
 ) -> Path:
     """`name` stands where a build record has its cell. `choices` is the `combine-files` setting."""
     with contextlib.ExitStack() as stack:
@@ -44,7 +43,7 @@ def join(
         make_alike(cells)
         settled = settle(cells, choices)
         compiler = LoaderCompiler(host, folder, env)
-        layout, libraries = _libraries(cells, settled, channel, compiler, folder, say)
+        layout, libraries = _libraries(cells, settled, channel, compiler, folder)
 
         # Whoever knows only of one record reads that of the newest build for a GPU.
         newest = max(reversed(layout.records), key=lambda record: record.backend == "cuda")
@@ -85,7 +84,6 @@ def _libraries(
     channel: str,
     compiler: LoaderCompiler,
     folder: Path,
-    say: Callable[[str], None],
 ) -> tuple[Layout, dict[str, Member]]:
     """Returns the layout, and every library of the combined wheel."""
     chosen = needing_loaders(cells, settled.partial) & settled.libraries
@@ -93,7 +91,7 @@ def _libraries(
     members = {name: cell.members[name] for cell in cells for name in plain & cell.members.keys()}
     _require_no_linking_programs(cells, settled, chosen)
 
-    stored = store_libraries(cells, chosen, folder, say)
+    stored = store_libraries(cells, chosen, folder)
     files, kernels = dict(stored.files), None
     if stored.kernels:
         kernels = f"{cells[0].stem.partition('-')[0]}.libs/kernels.build"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -23,6 +23,7 @@ from kernelwright.combine.layout import Edits, Stored
 from kernelwright.combine.shared_kernels import SharedKernels
 from kernelwright.errors import WrongWheelError
 from kernelwright.files import digest
+from kernelwright.reporting import say
 
 _STRONG, _THREAD_LOCAL = 1, 6
 
@@ -87,10 +88,10 @@ def forwarded_symbols(cells: Sequence[CellWheel], member: str) -> set[str]:
 
 
 def store_libraries(
-    cells: Sequence[CellWheel], members: Collection[str], folder: Path, say: Callable[[str], None]
+    cells: Sequence[CellWheel], members: Collection[str], folder: Path
 ) -> StoredLibraries:
     names, versions = _name_versions(cells, members)
-    fatbins = _fatbins_worth_sharing(versions, say)
+    fatbins = _fatbins_worth_sharing(versions)
     # The symbol is global in the process, so it is named by all that decides the kernels' places.
     checksums = [cell.checksums.get(member, "") for cell in cells for member in sorted(members)]
     symbol = f"__kw_{digest(cells[0].stem, *checksums)}"[: len(SPARE_SYMBOL)]
@@ -106,7 +107,7 @@ def store_libraries(
                 with kernels.adding(file, version.path, fatbins[file]) as places:
                     edits[file] = move_out(library, fatbins[file], places, symbol)
             except UnusualLibraryError as reason:
-                _say_kept_whole(version, reason, say)
+                _say_kept_whole(version, reason)
                 library = _linked_to_own_build(version, own_names)
                 edits[file] = Edits(library.patches)
         result.files[file] = folder / f"library-{index}"
@@ -172,9 +173,7 @@ def _linked_to_own_build(version: _Version, files: dict[str, str]) -> EditedLibr
     return library
 
 
-def _fatbins_worth_sharing(
-    versions: dict[str, _Version], say: Callable[[str], None]
-) -> dict[str, list[Fatbin]]:
+def _fatbins_worth_sharing(versions: dict[str, _Version]) -> dict[str, list[Fatbin]]:
     """Returns the fatbins of each library that has one in common with another."""
     found = {}
     for file, version in versions.items():
@@ -182,12 +181,12 @@ def _fatbins_worth_sharing(
             try:
                 found[file] = movable_fatbins(EditedLibrary(version.path))
             except UnusualLibraryError as reason:
-                _say_kept_whole(version, reason, say)
+                _say_kept_whole(version, reason)
     holders = Counter(sha for own in found.values() for sha in {each.sha256 for each in own})
     return {
         file: own for file, own in found.items() if any(holders[each.sha256] > 1 for each in own)
     }
 
 
-def _say_kept_whole(version: _Version, reason: Exception, say: Callable[[str], None]) -> None:
+def _say_kept_whole(version: _Version, reason: Exception) -> None:
     say(f"{version.member} of {version.cell.record.cell} keeps its device code, as {reason}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.launcher_setup import BuildContext
-from kernelwright.builder.local_build import LocalBuild, print_line
+from kernelwright.builder.local_build import LocalBuild
 from kernelwright.companion.core_metadata import describe
 from kernelwright.companion.version import require_true_label
 from kernelwright.config import load_config
@@ -27,6 +27,7 @@ from kernelwright.jit.routes import companion_package
 from kernelwright.jit.spec import Spec
 from kernelwright.launcher.work_folders import BUILD_FOLDER
 from kernelwright.project.companion_settings import DEFAULT_ARCHS, Companion
+from kernelwright.reporting import say
 from kernelwright.toolchain.cuda import Toolkit, choose_toolkit, nvcc_archs
 from kernelwright.wheel.archive import Member, file_member, pack
 
@@ -66,7 +67,7 @@ def _machine_build(companion: Companion, env: Environment) -> LocalBuild:
     settings = companion.settings
     if settings.verbose:
         env = Environment({**env.variables, "KERNELWRIGHT_VERBOSE": "1"})
-    compilers, archs = compilers_for(companion.specs, env, print_line, print_line), ArchSet()
+    compilers, archs = compilers_for(companion.specs, env), ArchSet()
     if compilers.toolkit:
         # Kernels that do without torch are also only used beside a torch of their CUDA major.
         choose_toolkit([compilers.toolkit], compilers.torch)
@@ -91,7 +92,7 @@ def _archs(companion: Companion, toolkit: Toolkit, env: Environment) -> ArchSet:
         usual = ArchSet.from_canonical(DEFAULT_ARCHS).archs
         text = " ".join(str(arch) for arch in usual if support.builds(arch)) + "+PTX"
         origin = "the default set"
-    return config.arch_request(text, origin, device_finder(env)).resolve_aloud(support, print_line)
+    return config.arch_request(text, origin, device_finder(env)).resolve_aloud(support)
 
 
 def _buildable(specs: Sequence[Spec], archs: ArchSet) -> list[Spec]:
@@ -99,7 +100,7 @@ def _buildable(specs: Sequence[Spec], archs: ArchSet) -> list[Spec]:
     kept = [spec for spec in specs if not spec.cuda or admitted(spec, archs)]
     for spec in specs:
         if spec not in kept:
-            print_line(f"Leaving out {spec.full_name}, which is only for {spec.archs}.")
+            say(f"Leaving out {spec.full_name}, which is only for {spec.archs}.")
     if not kept:
         raise ArchError(f"None of the kernels is for {archs}.", "Build for other archs.")
     return kept

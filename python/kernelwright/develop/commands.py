@@ -12,7 +12,8 @@ from kernelwright import process
 from kernelwright.develop.sightings import Sightings, as_used_since, look_at
 from kernelwright.launcher.command_line import DEPFILE_OPTIONS, CommandLine, read_gcc, read_nvcc
 from kernelwright.launcher.dependency_files import prerequisites_in
-from kernelwright.launcher.journal import Event, Journal
+from kernelwright.launcher.events import Invocation
+from kernelwright.launcher.journal import Journal
 from kernelwright.ownership import scratch_folder
 
 _SHIM_OF_TOOL = {"cc": "gcc", "cxx": "g++"}
@@ -49,30 +50,29 @@ class Command(NamedTuple):
 
 def commands_in(journal: Journal, build_variables: Mapping[str, str]) -> list[Command]:
     """Return the last successful command for each output, in the order in which they ended."""
-    last: dict[str, Event] = {}
-    for event in journal.events("command"):
-        last.pop(event["output"], None)
-        if not event["status"]:
-            last[event["output"]] = event
+    last: dict[str, Invocation] = {}
+    for event in journal.events(Invocation):
+        last.pop(event.output, None)
+        if not event.status:
+            last[event.output] = event
     look = functools.cache(look_at)  # Most headers are read by every source.
     commands = []
     for output, event in last.items():
-        tool: str = event["tool"]
-        shim = journal.folder.parent / "bin" / _SHIM_OF_TOOL.get(tool, tool)
-        own_variables = dict(event["variables"].items() - build_variables.items())
+        shim = journal.folder.parent / "bin" / _SHIM_OF_TOOL.get(event.tool, event.tool)
+        own_variables = dict(event.variables.items() - build_variables.items())
         command = Command(
             str(shim),
-            event["words"],
-            event["folder"],
+            event.words,
+            event.folder,
             own_variables,
             output,
             {},
-            event["knows_inputs"],
+            event.knows_inputs,
         )
-        inputs = event["inputs"]
+        inputs = list(event.inputs)
         if not command.knows_inputs and command.sources:
             inputs += _headers_of(command, journal, build_variables)
-        files = as_used_since(sorted(inputs), event["started_ns"], look)
+        files = as_used_since(sorted(inputs), event.started_ns, look)
         commands.append(command._replace(files={**files, output: look(output)}))
     return commands
 

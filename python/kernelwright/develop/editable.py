@@ -30,7 +30,7 @@ from kernelwright.install.target import TargetEnvironment, cell_for, find_target
 from kernelwright.install.tools import tools_for_target
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.declared import build_requirements
-from kernelwright.provision.install_dir import Say
+from kernelwright.reporting import reporting_to, say, to_nowhere, write_line
 
 #: Holds the hash of the wheel that was last installed.
 _INSTALLED_NAME = "installed.json"
@@ -42,7 +42,6 @@ def install_editable(
     archs: str | None,
     settings: Mapping[str, Any],
     env: Environment,
-    say: Say,
     *,
     system: bool,
     debug: bool,
@@ -50,8 +49,8 @@ def install_editable(
     """Install the checkout in `source`, so that an import after an edit rebuilds it."""
     if not source.is_dir():
         raise InputError(f"{source} is not a folder.", "Only a checkout can be installed with -e.")
-    project = with_needed_settings(source.resolve(), settings, target.torch.release, env, say)
-    cell = cell_for(target, project, archs, env, say, system=system)
+    project = with_needed_settings(source.resolve(), settings, target.torch.release, env)
+    cell = cell_for(target, project, archs, env, system=system)
     request = Request(
         project=str(project.root),
         python=str(target.python),
@@ -68,36 +67,39 @@ def install_editable(
         request.write(folder)
         write_json(folder / _INSTALLED_NAME, None)
         say(f"Building in {project.root}" + (f" for {cell.archs}" if cell.archs else ""))
-        build_with_script(request, folder, request.environment(env), say).stamp_if_unchanged(folder)
+        build_with_script(request, folder, request.environment(env)).stamp_if_unchanged(folder)
 
 
-def build_with_script(request: Request, folder: Path, env: Environment, say: Say) -> LastBuild:
+def build_with_script(request: Request, folder: Path, env: Environment) -> LastBuild:
     """Run the project's own build, install its wheel if that differs, and return the record."""
     root = Path(request.project)
     target = _without_checkout(find_target(Path(request.python), env), root)
-    project = with_needed_settings(root, request.settings, target.torch.release, env, _unsaid)
+    with reporting_to(to_nowhere):  # These choices were shown when the project was installed.
+        project = with_needed_settings(root, request.settings, target.torch.release, env)
+        cell = cell_for(target, project, request.archs, env, system=request.system)
     config = project.config
-    cell = cell_for(target, project, request.archs, env, _unsaid, system=request.system)
-    tools = tools_for_target(target, cell, build_requirements(root, config), env, say)
+    tools = tools_for_target(target, cell, build_requirements(root, config), env)
 
     last = LastBuild.read(folder)
     LastBuild([]).write(folder)
     remove_products(last)
-    space = in_place_workspace(folder, root, cell, config, tools, env, say, debug=request.debug)
+    space = in_place_workspace(folder, root, cell, config, tools, env, debug=request.debug)
     log_file = folder / "build.log"
     try:
         with log_file.open("w", buffering=1, encoding="utf-8", errors="replace") as log:
-            result, record = run_backend(space, tools, config, lambda line: print(line, file=log))
+            result, record = run_backend(space, tools, config, lambda line: write_line(line, log))
     finally:
         space.journal.start()  # It holds the variables, and those may hold passwords.
     if isinstance(result, KernelwrightError):
         record.write(folder)
-        raise type(result)(result.message, f"{result.advice}\nFull log: {log_file}".strip())
+        raise type(result)(
+            result.message, f"{result.advice}\nFull log: {log_file}".strip(), code=result.code
+        )
 
-    _write_for_editors(record, space, folder, say)
+    _write_for_editors(record, space, folder)
     wheel = with_import_hook(result, record.binaries, folder, env)
     if read_json(folder / _INSTALLED_NAME) != sha256_of(wheel):
-        install_wheel(wheel, target, env, say)
+        install_wheel(wheel, target, env)
         write_json(folder / _INSTALLED_NAME, sha256_of(wheel))
     record = record._replace(variables=without_secrets(space.variables))
     record.write(folder)
@@ -105,9 +107,9 @@ def build_with_script(request: Request, folder: Path, env: Environment, say: Say
     return record
 
 
-def _write_for_editors(record: LastBuild, space: Workspace, folder: Path, say: Say) -> None:
+def _write_for_editors(record: LastBuild, space: Workspace, folder: Path) -> None:
     text = compile_commands(record.commands, space.settings, space.variables)
-    if not write_compile_commands(space.project, text, say):
+    if not write_compile_commands(space.project, text):
         write_atomically(folder / "compile_commands.json", text)
         say(f"For ours, start clangd with --compile-commands-dir={folder}")
 
@@ -120,7 +122,3 @@ def _without_checkout(target: TargetEnvironment, project: Path) -> TargetEnviron
         if not each.is_relative_to(project) or each.name == "site-packages"
     ]
     return dataclasses.replace(target, import_dirs=tuple(import_dirs))
-
-
-def _unsaid(line: str) -> None:
-    """Drop a line that was shown when the project was installed."""

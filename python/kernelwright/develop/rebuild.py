@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
 
 from kernelwright import process
@@ -13,21 +12,22 @@ from kernelwright.develop.request import Request, lock_of
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 from kernelwright.files import locked
+from kernelwright.reporting import notify, reporting_to, say, to_stdout
 
 
 def main(folder: str) -> int:
     """Bring an editable install up to date. The cause of a failure goes to standard output."""
     process.end_with_parent()
     try:
-        with process.stopping_on_signals():
+        with process.stopping_on_signals(), reporting_to(notify):
             _rebuild(Path(folder))
     except KeyboardInterrupt:
-        print("The rebuild was interrupted.")
+        to_stdout("The rebuild was interrupted.")
         return 130
     except (KernelwrightError, OSError) as error:
         # It is shown here too, as many packages catch the ImportError and go on without kernels.
-        _say(f"error: {error}")
-        sys.stdout.buffer.write(str(error).encode(errors="replace"))
+        notify(f"error: {error}")
+        to_stdout(str(error))
         return 1
     return 0
 
@@ -43,17 +43,13 @@ def _rebuild(folder: Path) -> None:
             return
         shown = os.path.normpath(change.path).removeprefix(f"{project}/")
         reason = f"{shown} changed" if change.path else "its last build did not finish"
-        _say(f"rebuilding {project.name}, as {reason}")
+        say(f"rebuilding {project.name}, as {reason}")
         if change.needs_script:
             from kernelwright.develop.editable import build_with_script  # It is slow to import.
 
             env = request.environment(Environment.current())
-            last = build_with_script(request, folder, env, _say)
+            last = build_with_script(request, folder, env)
         else:
             last = replay(last, project)
             last.write(folder)
         last.stamp_if_unchanged(folder)
-
-
-def _say(line: str) -> None:
-    print(f"kernelwright: {line}", file=sys.stderr, flush=True)

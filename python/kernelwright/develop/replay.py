@@ -13,6 +13,7 @@ from kernelwright.develop.last_build import LastBuild
 from kernelwright.develop.sightings import first_difference, look_at
 from kernelwright.errors import BuildError
 from kernelwright.files import replacing
+from kernelwright.launcher.events import Compile
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 
@@ -25,7 +26,7 @@ def replay(last: LastBuild, project: Path) -> LastBuild:
 
     def run(command: Command) -> None:
         if not command.run(variables):
-            failures = [event for event in journal.events("compile") if event["status"]]
+            failures = [event for event in journal.events(Compile) if event.status]
             if not failures:
                 raise BuildError(f"{command.shim} did not start.", "Install the project again.")
             raise compile_error(failures[0], str(project), journal)

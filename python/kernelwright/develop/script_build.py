@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from kernelwright import process
 from kernelwright.builder.own_files import files_under
 from kernelwright.cell import Cell
 from kernelwright.config import Config
@@ -21,22 +19,15 @@ from kernelwright.develop.sightings import Sighting, is_by_product, look_at
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, KernelwrightError
 from kernelwright.files import digest, is_plain, private_temp_folder, sha256_of, write_atomically
+from kernelwright.launcher.events import Invocation, ScriptReads, Untracked
 from kernelwright.launcher.settings import CELL_VARIABLE
 from kernelwright.launcher.shims import write_shims
 from kernelwright.launcher.work_folders import CELL_FOLDER
 from kernelwright.ownership import remove_recognised
-from kernelwright.pipeline.compiling import failure_of
+from kernelwright.pipeline.compiling import require_success
 from kernelwright.pipeline.tools import Tools
 from kernelwright.pipeline.workspace import Workspace, prepare_workspace
-from kernelwright.provision.install_dir import Say
 
-_CALL_BACKEND = """
-import build, json, sys
-try:
-    build.ProjectBuilder(sys.argv[1]).build("editable", sys.argv[2], json.loads(sys.argv[3]))
-except (build.BuildException, build.BuildBackendException) as error:
-    sys.exit(str(error))
-"""
 _WATCH_SCRIPT = "\nfrom kernelwright.develop import script_watch\n\nscript_watch.install()\n"
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml", CONFIG_NAME)
 _SHARED_LIBRARY = re.compile(r".+\.so(\.\d+)*")
@@ -49,7 +40,6 @@ def in_place_workspace(
     config: Config,
     tools: Tools,
     env: Environment,
-    say: Say,
     *,
     debug: bool,
 ) -> Workspace:
@@ -59,12 +49,15 @@ def in_place_workspace(
         work = private_temp_folder() / "editable" / digest(str(folder))[:16]
     CELL_FOLDER.renew(work)
     env = Switches(env, config.env_prefix).with_max_jobs()
-    space = prepare_workspace(work, project, project, cell, config, tools, env, say)
+    space = prepare_workspace(work, project, project, cell, config, tools, env)
     # No repair follows, so the binaries find their libraries where the link did.
     library_dirs = [tools.torch.library_dir, *space.view.library_dirs]
     run_paths = [word for each in library_dirs for word in ("-Xlinker", f"-rpath={each}")]
     settings = space.settings._replace(
-        in_place=True,
+        portable=False,
+        real_paths=True,
+        records_links=False,
+        records_invocations=True,
         line_info=debug,
         debug_info=False,
         link_flags=[*space.settings.link_flags, *run_paths],
@@ -91,9 +84,7 @@ def run_backend(
     space: Workspace, tools: Tools, config: Config, on_line: Callable[[str], object]
 ) -> tuple[Path | KernelwrightError, LastBuild]:
     """Have the backend build an editable wheel. Returns that or the error, and the record."""
-    out, journal, output = space.folder / "built", space.journal, []
-    options = json.dumps(dict(config.config_settings))
-    call: process.Command = [tools.python.python, "-I", "-c", _CALL_BACKEND, space.project, out]
+    journal, output = space.journal, []
 
     def keep_line(line: str) -> None:
         output.append(line)
@@ -102,17 +93,21 @@ def run_backend(
     before = _libraries_in(space.project)
     build_files = [str(space.project / name) for name in _BUILD_FILES]
     script_inputs = {path: look_at(path) for path in (*build_files, *_tool_files(space, tools))}
-    status = process.stream([*call, options], keep_line, env=space.variables, cwd=space.folder)
-    error = _failure(space, status, output)
-    is_followed = not journal.events("untracked")
-    for event in journal.events("script"):
+    result: Path | KernelwrightError
+    try:
+        built = space.call_backend("editable", config.config_settings, keep_line)
+        result = _require_compiled(built, output, space)
+    except KernelwrightError as error:
+        result = error
+    is_followed = not journal.events(Untracked)
+    for event in journal.events(ScriptReads):
         # An answer to "does it exist?" says less than any other sighting.
-        for path, sighting in event["sightings"].items():
+        for path, sighting in event.sightings.items():
             if isinstance(script_inputs.get(path, False), bool):
                 script_inputs[path] = sighting
     commands = commands_in(journal, space.variables)
-    if error:
-        return error, LastBuild(commands)
+    if isinstance(result, KernelwrightError):
+        return result, LastBuild(commands)
 
     after = _libraries_in(space.project)
     binaries = {path: now for path, now in after.items() if now != before.get(path)}
@@ -126,24 +121,23 @@ def run_backend(
         origins=_origins(binaries, commands) if is_followed else {},
         installed=[f"{each}/" for each in _installed_folders(space)],
     )
-    return next(out.glob("*.whl")), record
+    return result, record
 
 
-def _failure(space: Workspace, status: int, output: list[str]) -> KernelwrightError | None:
-    """Return the cause if the build failed, or made nothing."""
+def _require_compiled(built: Path | None, output: list[str], space: Workspace) -> Path:
+    """Return the wheel. Raise the cause if the build failed, or compiled nothing."""
 
     def is_own(source: str) -> bool:
         return source.startswith(f"{space.project}/") and os.path.exists(source)
 
-    if error := failure_of(status, output, is_own, space):
-        return error
-    if not space.journal.events("command"):
-        return BuildError(
+    wheel = require_success(built, output, is_own, space)
+    if not space.journal.events(Invocation):
+        raise BuildError(
             "The project's build compiled nothing, so there is nothing to keep up to date.",
             "If it downloads a prebuilt wheel or skips its extensions, set its switch under `env`. "
             "If it reused the files of another build, remove its build folder.",
         )
-    return None
+    return wheel
 
 
 def _tool_files(space: Workspace, tools: Tools) -> list[str]:

@@ -18,7 +18,9 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from kernelwright.develop import programs
 from kernelwright.develop.sightings import Sighting, look_at
+from kernelwright.launcher.events import ScriptReads
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 
@@ -35,6 +37,7 @@ def install() -> None:
         return
     settings = Settings.read(os.environ[CELL_VARIABLE])
     _keep_build_folders(settings.folder)
+    programs.watch(settings, Journal(settings.folder))
     watch = _Watch(settings)
     sys.addaudithook(watch.on_event)
     for owner, names in (
@@ -95,7 +98,7 @@ class _Watch:
 
     def report(self) -> None:
         seen = {path: each for path, each in self._seen.items() if path not in self._written}
-        self._journal.add("script", sightings=seen)
+        self._journal.add(ScriptReads(seen))
 
     def _note(
         self, name: Any, look: Callable[[str], Sighting], *, whoever_asks: bool = False

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernelwright.arch.gfx import read_gfx
-from kernelwright.builder.installed_compilers import Say, installed_compilers, installed_torch
+from kernelwright.builder.installed_compilers import installed_compilers, installed_torch
 from kernelwright.builder.launcher_setup import Compilers
 from kernelwright.builder.library import DEVICE_SUFFIXES
 from kernelwright.cell import Backend
@@ -15,19 +15,18 @@ from kernelwright.errors import InputError, ToolchainError
 from kernelwright.extension.conditions import BACKENDS
 from kernelwright.extension.declare import Compiled, Declared
 from kernelwright.extension.source_groups import Group
+from kernelwright.reporting import say
 
 
-def compilers_for(
-    extensions: Sequence[Declared], config: Config, switches: Switches, say: Say
-) -> Compilers:
+def compilers_for(extensions: Sequence[Declared], config: Config, switches: Switches) -> Compilers:
     """Return the compilers that the extensions need, for the backend asked for or the usual one."""
     asked = asked_backend(switches)
-    backend = asked or _usual_backend(config, say)
+    backend = asked or _usual_backend(config)
     fitting = [each for each in extensions if not each.where.wrong_backend(backend)]
     needs_torch = any(each.kind == "torch" for each in fitting)
 
     def compilers(backend: Backend) -> Compilers:
-        return installed_compilers(backend, switches.env, say, needs_torch=needs_torch)
+        return installed_compilers(backend, switches.env, needs_torch=needs_torch)
 
     if backend == "cpu" or not any(_uses_gpu(each, features=True) for each in fitting):
         return compilers("cpu")
@@ -55,7 +54,7 @@ def asked_backend(switches: Switches) -> Backend | None:
     return backend
 
 
-def requested_gfx(switches: Switches, say: Say) -> tuple[str, ...]:
+def requested_gfx(switches: Switches) -> tuple[str, ...]:
     """Return the AMD targets of a ROCm build, and say where they came from."""
     variables = ("PYTORCH_ROCM_ARCH", switches.variable("ROCM_ARCH_LIST"))
     variable = next(filter(switches.env.get, variables), None)
@@ -65,7 +64,7 @@ def requested_gfx(switches: Switches, say: Say) -> tuple[str, ...]:
     return targets
 
 
-def _usual_backend(config: Config, say: Say) -> Backend:
+def _usual_backend(config: Config) -> Backend:
     torch = installed_torch()
     if torch and torch.hip:
         return "rocm"

@@ -13,7 +13,7 @@ from kernelwright.builder.compile_commands import write_compile_commands
 from kernelwright.builder.installed_compilers import requested_archs
 from kernelwright.builder.launcher_setup import BuildContext
 from kernelwright.builder.library import Library
-from kernelwright.builder.local_build import LocalBuild, print_line
+from kernelwright.builder.local_build import LocalBuild
 from kernelwright.builder.make import merged_jobs
 from kernelwright.config import Config, load_config
 from kernelwright.config.switches import OUR_PREFIX, Switches
@@ -24,6 +24,7 @@ from kernelwright.extension.declare import Compiled, Declared, MakeLibrary
 from kernelwright.extension.selection import BuildTarget, Selector
 from kernelwright.files import digest, replacing
 from kernelwright.launcher.journal import Journal
+from kernelwright.reporting import say
 from kernelwright.toolchain.torch import TorchInstall
 
 
@@ -58,7 +59,7 @@ def build_all(
     switches = Switches(env, config.env_prefix)
     build = LocalBuild.in_cell(project, env) or _machine_build(extensions, config, switches)
     journal, target = Journal(build.settings.folder), _target_of(build)
-    note = journal.note if target.in_cell else print_line
+    note = journal.note if target.in_cell else say
     selector = Selector(target, switches, project, note)
     libraries = _libraries(extensions, selector, target, config)
     if config.kernels:
@@ -70,7 +71,7 @@ def build_all(
     ]
     _check_feature_switches(selector, switches, target)
     for name, found in selector.dependencies.items():
-        print_line(f"{name} is at {found.root}.")
+        say(f"{name} is at {found.root}.")
 
     def collect(outputs: dict[str, Path]) -> None:
         for name, linked in outputs.items():
@@ -79,15 +80,17 @@ def build_all(
                 shutil.copy(linked, scratch)
 
     if libraries:
-        if not build.settings.in_place:  # An editable install writes the file in clang's terms.
-            write_compile_commands(project, build.compile_commands(libraries), print_line)
+        # An editable install writes the file itself, in clang's terms.
+        if not build.settings.records_invocations:
+            write_compile_commands(project, build.compile_commands(libraries))
         build.build(libraries, collect, serial=serial)
     for job in merged_jobs(each.job for each in made):
         build.make(job, collect, serial=serial)
     if target.in_cell:
         origins = {name: found.origin for name, found in selector.dependencies.items()}
-        facts = {"features": selector.features, "dependencies": origins}
-        build.record_limits(libraries, lambda name: destination(name).member, **facts)
+        build.record_limits(
+            libraries, lambda name: destination(name).member, selector.features, origins
+        )
     names = {each.name for each in libraries} | {each.name for each in made}
     torch_libraries = [each for each in libraries if each.kind == "torch"]
     return Built(names, torch_libraries, build.context.compilers.torch)
@@ -98,13 +101,11 @@ def _machine_build(
 ) -> LocalBuild:
     """Set up a build outside any cell, with this machine's compilers."""
     env = switches.env
-    compilers, archs = compilers_for(extensions, config, switches, print_line), ArchSet()
+    compilers, archs = compilers_for(extensions, config, switches), ArchSet()
     if compilers.toolkit and config.device_code:
         variables = ("TORCH_CUDA_ARCH_LIST", switches.variable("CUDA_ARCH_LIST"))
-        archs = requested_archs(
-            compilers.toolkit, env, print_line, config=config, variables=variables
-        )
-    gfx = requested_gfx(switches, print_line) if compilers.rocm else ()
+        archs = requested_archs(compilers.toolkit, env, config=config, variables=variables)
+    gfx = requested_gfx(switches) if compilers.rocm else ()
     # Each toolchain has its own folder, so that no object ever crosses over.
     folder = env.cache_dir / "builds" / digest(str(Path.cwd()), repr(compilers))[:16]
     context = BuildContext(compilers, archs, folder, Path.cwd(), gfx)
@@ -116,7 +117,7 @@ def _target_of(build: LocalBuild) -> BuildTarget:
     kit = compilers.toolkit or compilers.rocm
     release = kit.release if kit else None
     return BuildTarget(
-        compilers.backend, build.context.archs, build.context.gfx, release, build.settings.in_cell
+        compilers.backend, build.context.archs, build.context.gfx, release, build.is_in_cell
     )
 
 
@@ -156,4 +157,4 @@ def _check_feature_switches(selector: Selector, switches: Switches, target: Buil
             advice = did_you_mean(name, known) if known else "The project has none."
             if switches.prefix != OUR_PREFIX:  # ours may be meant for another project
                 raise InputError(f"{variable} names no feature of this project.", advice)
-            print_line(f"Warning: {variable} names no feature of this project. {advice}")
+            say(f"Warning: {variable} names no feature of this project. {advice}")

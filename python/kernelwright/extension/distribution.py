@@ -19,6 +19,7 @@ from kernelwright.extension.backends import compilers_for
 from kernelwright.extension.command import BuildExtension
 from kernelwright.extension.declare import Declared
 from kernelwright.launcher.settings import CELL_VARIABLE
+from kernelwright.reporting import reporting_to, to_nowhere, to_stderr
 
 
 def setup(**attributes: Any) -> Any:
@@ -37,7 +38,9 @@ def setup(**attributes: Any) -> Any:
     ours = [each for each in extensions if isinstance(each, Declared)]
     switches = Switches(env, config.env_prefix)
     if ours and not native:
-        _tell(f"No native code is compiled. {switches.variable('BUILD_NATIVE')}=1 would do that.")
+        to_stderr(
+            f"No native code is compiled. {switches.variable('BUILD_NATIVE')}=1 would do that."
+        )
     left_out = [each for each in ours if not (native and _is_for_this_platform(each))]
     extensions = [each for each in extensions if each not in left_out]
     ours = [each for each in ours if each not in left_out]
@@ -77,13 +80,9 @@ def builds_native(config: Config, env: Environment) -> bool:
 
 def _is_for_this_platform(extension: Declared) -> bool:
     if reason := extension.where.wrong_platform():
-        _tell(f"Left out {extension.name}: {reason}.")
+        # Standard output belongs to `setup.py --version` and its like.
+        to_stderr(f"Left out {extension.name}: {reason}.")
     return not reason
-
-
-def _tell(line: str) -> None:
-    """Print to standard error, as standard output belongs to `setup.py --version` and its like."""
-    print(line, file=sys.stderr)
 
 
 def _for_every_python(base: Any) -> Any:
@@ -114,8 +113,8 @@ def _labelling(base: Any, extensions: list[Declared], config: Config, switches: 
     def tagged_version(self: Any) -> str:
         from kernelwright.compat import cuda_label, labelled
 
-        with reported():
-            compilers = compilers_for(extensions, config, switches, lambda line: None)
+        with reported(), reporting_to(to_nowhere):
+            compilers = compilers_for(extensions, config, switches)
         label = cuda_label(compilers.toolkit.release if compilers.toolkit else None)
         label = f"rocm{compilers.rocm.release}" if compilers.rocm else label
         return str(labelled(Version(base.tagged_version(self)), label))

@@ -22,6 +22,7 @@ from kernelwright.jit.build import warming
 from kernelwright.jit.build.kernel_library import source_files, stamped
 from kernelwright.jit.declarations import kernels_of
 from kernelwright.jit.spec import Kernels, Spec
+from kernelwright.reporting import notify, say
 
 WARM_VARIABLE = "KERNELWRIGHT_WARM"
 
@@ -120,14 +121,13 @@ def _warm_or_say_why_not(kernels: Kernels, config: Config, env: Environment) -> 
             raise each.error
         if each.error:  # the project asked for it, and this user's machine can't
             return _notice(kernels, each.error.message.rstrip("."))
-        print(f"kernelwright: {each.spec.full_name}: {each.result}", flush=True)
+        say(f"kernelwright: {each.spec.full_name}: {each.result}")
     return None
 
 
 def _notice(kernels: Kernels, why: str) -> None:
-    print(
-        f"kernelwright: the kernels of {kernels.package} were not compiled, as {why}. "
+    notify(
+        f"the kernels of {kernels.package} were not compiled, as {why}. "
         f"Their first call will compile them, unless you run `kernelwright warm {kernels.package}` "
-        "or install a kernel-cache wheel.",
-        file=sys.stderr,
+        "or install a kernel-cache wheel."
     )

@@ -20,6 +20,7 @@ from kernelwright.gpu_testing.wheel_fit import host_misfit, machine_misfit, syst
 from kernelwright.gpu_testing.wheels import find_wheels, title_of
 from kernelwright.ownership import ForeignFilesError
 from kernelwright.provision.home.in_use import using_installs
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 from kernelwright.wheel.description import Description
 
@@ -51,7 +52,6 @@ def run_gpu_tests(
     test_args: Sequence[str],
     test_requires: Sequence[str],
     env: Environment,
-    say: Callable[[str], None],
     torch_sources: Mapping[str, TorchSource] | None = None,
 ) -> Outcome:
     """Tests each wheel that fits the first GPU, and records the results.
@@ -74,12 +74,12 @@ def run_gpu_tests(
     system = describe(Path(sys.executable), env) if options.system else None
     misfit_of = functools.partial(machine_misfit, device=device, driver=driver)
     chosen, left_out = _choose(wheels, misfit_of, system, f"{device} with driver {driver}")
-    interpreter_for = _interpreters(system, torch_sources, test_requires, env, say)
-    suite = Suite(project, [*test_args, *options.pytest_args], device, say)
+    interpreter_for = _interpreters(system, torch_sources, test_requires, env)
+    suite = Suite(project, [*test_args, *options.pytest_args], device)
     results = [_test(wheel, interpreter_for, suite, device, driver) for wheel in chosen]
     for line in ["", f"On {device}, driver {driver}:", *map(str, results), *left_out]:
         say(line)
-    _record(folder / RESULTS_NAME, results, wheels, say)
+    _record(folder / RESULTS_NAME, results, wheels)
     _require_passes(results)
     return Outcome(None, results)
 
@@ -91,15 +91,14 @@ def run_wheel_tests(
     test_args: Sequence[str],
     test_requires: Sequence[str],
     env: Environment,
-    say: Callable[[str], None],
     torch_sources: Mapping[str, TorchSource] | None = None,
 ) -> None:
     """Tests each wheel without a GPU. Nothing is recorded, as this proves no kernel."""
     wheels = _wheels_under(options.wheels or project / "dist")
     system = describe(Path(sys.executable), env) if options.system else None
     chosen, left_out = _choose(wheels, host_misfit, system, "this machine")
-    interpreter_for = _interpreters(system, torch_sources, test_requires, env, say)
-    suite = Suite(project, [*test_args, *options.pytest_args], None, say)
+    interpreter_for = _interpreters(system, torch_sources, test_requires, env)
+    suite = Suite(project, [*test_args, *options.pytest_args], None)
     lines, failed = [], []
     for wheel in chosen:
         title = title_of(wheel)
@@ -130,14 +129,13 @@ def _interpreters(
     torch_sources: Mapping[str, TorchSource] | None,
     test_requires: Sequence[str],
     env: Environment,
-    say: Callable[[str], None],
 ) -> Callable[[Description], Interpreter]:
     """Returns a function that gives the Python to test a wheel with."""
 
     def interpreter_for(wheel: Description) -> Interpreter:
         assert wheel.record is not None
         torch = (torch_sources or {}).get(wheel.record.cell)
-        return system or provision_for(wheel, torch, test_requires, env, say)
+        return system or provision_for(wheel, torch, test_requires, env)
 
     return interpreter_for
 
@@ -184,7 +182,7 @@ def _test(
     device: Device,
     driver: Driver,
 ) -> Result:
-    suite.say(f"Testing {wheel.path.parent / title_of(wheel)}")
+    say(f"Testing {wheel.path.parent / title_of(wheel)}")
     digest, torch = sha256_of(wheel.path), None
     try:
         interpreter = interpreter_for(wheel)
@@ -216,9 +214,7 @@ def _require_working_torch(wheel: Description, interpreter: Interpreter) -> None
         )
 
 
-def _record(
-    path: Path, results: list[Result], wheels: list[Description], say: Callable[[str], None]
-) -> None:
+def _record(path: Path, results: list[Result], wheels: list[Description]) -> None:
     try:
         record_results(path, results, {sha256_of(wheel.path) for wheel in wheels})
     except OSError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from kernelwright.devices import Device
 from kernelwright.files import read_json, write_json
 from kernelwright.gpu_testing.suite_python import Interpreter
 from kernelwright.gpu_testing.wheels import CombinedBuild, link_required, packages_in
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
 from kernelwright.wheel.description import Description
@@ -38,7 +39,6 @@ class Suite(NamedTuple):
     arguments: Sequence[str]
     #: With None, the tests see no GPU, and those that are marked for one are skipped.
     device: Device | None
-    say: Callable[[str], None]
 
     def run(self, wheel: Description, interpreter: Interpreter) -> Verdict:
         with tempfile.TemporaryDirectory(prefix="kernelwright-test-") as name:
@@ -50,7 +50,7 @@ class Suite(NamedTuple):
             scratch.inject_plugins(packages)
             status = process.stream(
                 [interpreter.python, "-m", "pytest", *self._options(scratch, packages)],
-                self.say,
+                say,
                 env=scratch.variables_for(interpreter) | self._switches(wheel),
                 cwd=self.project,
             )

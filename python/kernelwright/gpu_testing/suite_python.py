@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -57,7 +57,6 @@ def provision_for(
     torch: TorchSource | None,
     test_requires: Sequence[str],
     env: Environment,
-    say: Callable[[str], None],
 ) -> Interpreter:
     """Provisions an environment with the torch and Python that built `wheel`, but not the wheel."""
     # --system must work without its tools
@@ -73,7 +72,6 @@ def provision_for(
         Release.of(record.torch_cuda or record.cuda),
         ["pytest", *needs, *test_requires],
         env,
-        say,
     )
     foreign = ("PYTHONPATH", "PYTHONHOME")
     variables = {name: value for name, value in env.variables.items() if name not in foreign}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kernelwright.cell import Cell
@@ -23,10 +22,10 @@ class TargetRun(Run):
 
     target: TargetEnvironment = field(kw_only=True)
 
-    def tools(self, cell: Cell, say: Callable[[str], None], *, to_build: bool = False) -> Tools:
+    def tools(self, cell: Cell, *, to_build: bool = False) -> Tools:
         project = project_of(cell, self.project)
         requirements = build_requirements(project.root, project.config)
-        return tools_for_target(self.target, cell, requirements, self.env, say)
+        return tools_for_target(self.target, cell, requirements, self.env)
 
 
 def dist_for(name: str, target: TargetEnvironment, env: Environment) -> Dist:

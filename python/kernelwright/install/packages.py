@@ -13,16 +13,16 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
 from kernelwright.install.target import TargetEnvironment
-from kernelwright.provision.install_dir import Say
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.requirements import parse_requirements
+from kernelwright.reporting import say
 
 #: torch reaches these through extras of a metapackage, and loads exactly the versions it names.
 _METAPACKAGE = "cuda-toolkit"
 
 
 def install_wheel(
-    wheel: Path, target: TargetEnvironment, env: Environment, say: Say, extras: Sequence[str] = ()
+    wheel: Path, target: TargetEnvironment, env: Environment, extras: Sequence[str] = ()
 ) -> None:
     """Install the wheel and what it requires, and say which other packages that changed."""
     name = parse_wheel_filename(wheel.name)[0]

@@ -11,12 +11,12 @@ from kernelwright.config.model import OutsideSettings
 from kernelwright.environment import Environment
 from kernelwright.project.needed_settings import needed_settings
 from kernelwright.project.planning import Project
-from kernelwright.provision.install_dir import Say
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 
 
 def with_needed_settings(
-    folder: Path, given: Mapping[str, Any], torch: Release | None, env: Environment, say: Say
+    folder: Path, given: Mapping[str, Any], torch: Release | None, env: Environment
 ) -> Project:
     """Read a project with the `given` settings, and with those that `init` would write for it.
 

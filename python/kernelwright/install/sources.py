@@ -19,10 +19,9 @@ from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, CommandError, InputError, ProvisionError
 from kernelwright.files import sha256_of, write_atomically
 from kernelwright.project.checkout.git import git
-from kernelwright.provision.conda.channel import without_passwords
-from kernelwright.provision.install_dir import Say
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import reader_for
+from kernelwright.reporting import say
 from kernelwright.versions import Release, running_python
 from kernelwright.wheel import source_archive
 
@@ -44,9 +43,7 @@ class Source(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(
-    text: str, env: Environment, say: Say, python: Release | None = None
-) -> Iterator[Source]:
+def opened(text: str, env: Environment, python: Release | None = None) -> Iterator[Source]:
     """Yield the source that `text` names. What is fetched for it lasts until the block ends.
 
     A requirement is resolved for `python`, by default the running one. No code of the project runs.
@@ -55,7 +52,7 @@ def opened(
         yield Source(Path(text), _plain_name(Path(text).resolve().name), is_fetched=False)
         return
     with tempfile.TemporaryDirectory(prefix="kernelwright-source-") as scratch:
-        yield _fetch(text, Path(scratch), python or running_python(), env, say)
+        yield _fetch(text, Path(scratch), python or running_python(), env)
 
 
 def _is_project_folder(text: str) -> bool:
@@ -63,9 +60,9 @@ def _is_project_folder(text: str) -> bool:
     return not _URL.search(text) and Path(text).is_dir()
 
 
-def _fetch(text: str, scratch: Path, python: Release, env: Environment, say: Say) -> Source:
+def _fetch(text: str, scratch: Path, python: Release, env: Environment) -> Source:
     if _URL.match(text):
-        return _from_url(text, scratch, env, say)
+        return _from_url(text, scratch, env)
     if text.endswith(".whl"):
         raise InputError(f"{text} is a wheel, which is built already.", "Install it with pip.")
     if not _URL.search(text) and Path(text).is_file():
@@ -75,10 +72,10 @@ def _fetch(text: str, scratch: Path, python: Release, env: Environment, say: Say
     except InvalidRequirement:
         requirement = None
     if requirement is None or (_ARCHIVE.search(text) and not requirement.url):
-        raise InputError(f"{without_passwords(text)} is not a folder or a file.", _KINDS)
+        raise InputError(f"{(text)} is not a folder or a file.", _KINDS)
     url = requirement.url or _find_sdist(requirement, python, env)
     name, extras = canonicalize_name(requirement.name), tuple(sorted(requirement.extras))
-    return _from_url(url, scratch, env, say)._replace(name=name, extras=extras)
+    return _from_url(url, scratch, env)._replace(name=name, extras=extras)
 
 
 def _find_sdist(requirement: Requirement, python: Release, env: Environment) -> str:
@@ -101,16 +98,16 @@ def _find_sdist(requirement: Requirement, python: Release, env: Environment) -> 
     return f"{url}#sha256={sha256}" if sha256 else url
 
 
-def _from_url(url: str, scratch: Path, env: Environment, say: Say) -> Source:
+def _from_url(url: str, scratch: Path, env: Environment) -> Source:
     address, _, fragment = url.partition("#")
     options = dict(urllib.parse.parse_qsl(fragment))
     try:
         parts = urllib.parse.urlsplit(address)
     except ValueError as error:
-        raise InputError(f"{without_passwords(url)} is not a URL: {error}.", _KINDS) from None
+        raise InputError(f"{(url)} is not a URL: {error}.", _KINDS) from None
     path = Path(urllib.parse.unquote(parts.path))
     if parts.scheme.startswith("git+") or parts.scheme == "git":
-        source = _cloned(parts, scratch, env, say)
+        source = _cloned(parts, scratch, env)
     elif parts.scheme == "file" and path.is_dir():
         source = Source(path, _plain_name(path.name), is_fetched=False)
     elif parts.scheme in ("file", "http", "https") and _ARCHIVE.search(path.name):
@@ -122,7 +119,7 @@ def _from_url(url: str, scratch: Path, env: Environment, say: Say) -> Source:
             raise ProvisionError(f"{path.name} does not have the SHA-256 that was named for it.")
         source = _unpacked(path, scratch)
     else:
-        shown = without_passwords(address)
+        shown = address
         raise InputError(f"{shown} is not an sdist.", f"For a repository, write git+{shown}.")
     inner = source.folder / options.get("subdirectory", "")
     if not (inner.is_dir() and inner.resolve().is_relative_to(source.folder.resolve())):
@@ -134,11 +131,11 @@ def _download(url: str, path: Path, env: Environment) -> None:
     try:
         content = reader_for(None, env).get(url).content
     except OSError as error:
-        raise ProvisionError(without_passwords(f"{url} can't be downloaded: {error}.")) from None
+        raise ProvisionError(f"{url} can't be downloaded: {error}.") from None
     write_atomically(path, content)
 
 
-def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment, say: Say) -> Source:
+def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) -> Source:
     """Clone a repository with its submodules. Its history stays, as versions often come from it."""
     path, _, ref = parts.path.partition("@")
     url = f"{parts.scheme.removeprefix('git+')}://{parts.netloc}{path}"
@@ -146,7 +143,7 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment, sa
     folder, ref = scratch / name, urllib.parse.unquote(ref)
     if ref.startswith("-"):
         raise InputError(f"{ref!r} is not a branch, tag or commit.")
-    say(f"Cloning {without_passwords(url)}")
+    say(f"Cloning {(url)}")
     # git lets a submodule come from this machine's files only on request.
     allowed = ("-c", "protocol.file.allow=always") if url.startswith("file:") else ()
     try:
@@ -160,7 +157,7 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment, sa
     except CommandError as error:
         cause = error.output or error.message
         raise InputError(
-            without_passwords(f"git could not fetch {parts.geturl()}:\n{cause}"),
+            (f"git could not fetch {parts.geturl()}:\n{cause}"),
             "Check the URL, the name after the @, and your access to the repository.",
         ) from None
     return Source(folder, name, is_fetched=True)

@@ -18,7 +18,6 @@ from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, InputError, ToolchainError
 from kernelwright.project.planning import Project
-from kernelwright.provision.install_dir import Say
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits, nvcc_archs
 from kernelwright.toolchain.toolkit import is_program
 from kernelwright.toolchain.torch import TorchInstall, find_torch
@@ -105,7 +104,6 @@ def cell_for(
     project: Project,
     archs: str | None,
     env: Environment,
-    say: Say,
     *,
     system: bool = False,
 ) -> Cell:
@@ -125,7 +123,7 @@ def cell_for(
         support = ArchSupport(cuda)
     chosen = ArchSet()
     if project.config.device_code:
-        chosen = _arch_request(archs, project.config, env).resolve_aloud(support, say)
+        chosen = _arch_request(archs, project.config, env).resolve_aloud(support)
     binding = project.binding
     return Cell(
         cuda,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 
 from kernelwright.errors import InputError
 from kernelwright.jit.kernel import Kernel, macro_text, path_list, require_identifier
@@ -62,7 +61,9 @@ class Spec(Kernel):
         if self.binding == "torch" and search.sources:
             _REGISTERED[search.sources] = result
         if verbose:
-            print(f"kernelwright: {result[1]}", file=sys.stderr)
+            from kernelwright.reporting import notify
+
+            notify(str(result[1]))
         return result
 
 

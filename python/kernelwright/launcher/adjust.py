@@ -18,7 +18,8 @@ from kernelwright.files import (
     write_if_changed,
 )
 from kernelwright.launcher.command_line import Argument, CommandLine, read_nvcc
-from kernelwright.launcher.journal import Journal, KeptArchFlags
+from kernelwright.launcher.events import KeptArchFlags, SpecificArchs
+from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import Settings
 from kernelwright.launcher.steps import StepFailed
 
@@ -111,7 +112,8 @@ def with_archs(line: CommandLine, settings: Settings, note: Note) -> CommandLine
         wanted = _keeping_specific(wanted, own, settings)
         note(f"arch-flags: {spelled} was replaced by the flags for {wanted}.")
     else:
-        note(KeptArchFlags(f"The project's own arch flags were kept: {spelled}."))
+        text = f"The project's own arch flags were kept: {spelled}."
+        Journal(settings.folder).add(KeptArchFlags(text))
         return line
     return _with_arch_flags(line, wanted)
 
@@ -134,7 +136,7 @@ def _keeping_specific(wanted: ArchSet, own: ArchSet, settings: Settings) -> Arch
         frozenset(arch if has_plain else kept.get(arch, arch) for arch in wanted.ptx),
     )
     if stand_ins := specific.minus(wanted):
-        Journal(settings.folder).add("specific", archs=str(stand_ins))
+        Journal(settings.folder).add(SpecificArchs(str(stand_ins)))
     return specific
 
 
@@ -171,7 +173,7 @@ def with_host_compiler(
     """The nvcc command with our host compiler, so that one serves C++, nvcc and the link."""
     own = line.last("-ccbin")
     if own and not own.startswith(settings.folder) and own != settings.ccbin:
-        if not settings.in_cell:
+        if not settings.one_host_compiler:
             return line
         note(f"-ccbin {os.path.basename(own)} was replaced by the cell's compiler.")
     return line.without(["-ccbin"]).plus([Argument.of("-ccbin", ccbin)])

@@ -21,6 +21,7 @@ from kernelwright.launcher.cache import freshness
 from kernelwright.launcher.command_line import Argument, CommandLine
 from kernelwright.launcher.compiler_identity import CannotSplit
 from kernelwright.launcher.dependency_files import write_depfile
+from kernelwright.launcher.events import Compile, Invocation
 from kernelwright.launcher.gcc.host_recipe import HostRecipe, Recipe
 from kernelwright.launcher.gcc.preprocess import Trim
 from kernelwright.launcher.link import linking
@@ -30,7 +31,7 @@ from kernelwright.launcher.nvcc.cuda_recipe import CudaRecipe
 from kernelwright.launcher.nvcc.fatbin_section import fatbin_in
 from kernelwright.launcher.object_cache import CachedCompile
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
-from kernelwright.launcher.settings import INSIDE_NVCC, Settings
+from kernelwright.launcher.settings import EXACT_ARCHS, INSIDE_NVCC, Settings
 from kernelwright.launcher.steps import Runner, StepFailed
 
 _DEBUG_INFO = re.compile(
@@ -64,6 +65,7 @@ class _Job:
         #: What the output is known to depend on, and whether that is all.
         self._inputs: list[str] = []
         self._knows_inputs = False
+        self._is_in_our_graph = EXACT_ARCHS in env
         self._is_nvcc, self._is_hipcc = tool == "nvcc", tool == "hipcc"
         self._program, self._given, self._settings = program, given, settings
         self._links = not (given.compiles or any(_LINKS_NOTHING.match(each.name) for each in given))
@@ -71,35 +73,29 @@ class _Job:
         self._runner = Runner(settings, PrefixMap(settings.roots).fixed(subject), env)
         self._journal = self._runner.journal
         self._journal.folder.mkdir(parents=True, exist_ok=True)
+        self._event = Compile([absolute(each) for each in given.sources], absolute(given.output))
         self._line = self._adjusted(given)
         # Debuggers and profilers need the real paths, unless the binary leaves this machine.
         has_debug_info = any(_DEBUG_INFO.match(each.name) for each in self._line)
-        keeps_paths = settings.in_place or (has_debug_info and not settings.in_cell)
+        keeps_paths = settings.real_paths or (has_debug_info and not settings.portable)
         self._names = PrefixMap({} if keeps_paths else settings.roots, _aliases_in(self._line))
 
     def run(self) -> int:
         """Make the output, print the compiler's messages with real paths, and note the outcome."""
-        facts: dict[str, object] = {"how": "plain", "why": "", "plain": True}
         try:
-            if self._settings.in_cell and not self._settings.in_place:
+            if self._settings.portable:
                 adjust.refuse_native_cpu(self._line)
-            status, messages = 0, self._fastest_way(facts)
+            status, messages = 0, self._fastest_way()
         except StepFailed as failure:
             status, messages = 1, failure.output
         messages = self._names.real(messages)
         sys.stderr.buffer.write(messages.encode("utf-8", "surrogateescape"))
         output = self._given.output
-        self._journal.add(
-            "compile",
-            sources=[absolute(each) for each in self._given.sources],
-            output=absolute(output),
-            status=status,
-            messages=messages[:_KEPT_OUTPUT] if status else "",
-            **facts,
-        )
-        if self._settings.in_place:
-            self._note_command(status)
-        elif self._links and self._settings.in_cell and not status and os.path.isfile(output):
+        kept = messages[:_KEPT_OUTPUT] if status else ""
+        self._journal.add(self._event._replace(status=status, messages=kept))
+        if self._settings.records_invocations:
+            self._record_invocation(status)
+        if self._links and self._settings.records_links and not status and os.path.isfile(output):
             self._journal.add_link(output, library_folders(self._given))
         return status
 
@@ -121,10 +117,10 @@ class _Job:
         )
         return adjust.with_plain_paths(adjust.with_cuda_home(line, settings))
 
-    def _fastest_way(self, facts: dict[str, object]) -> str:
-        """Make the output, and return the messages. `facts` learns how it was made, and why."""
+    def _fastest_way(self) -> str:
+        """Make the output, and return the messages. The event learns how it was made, and why."""
         if self._links and not self._is_nvcc and not self._line.sources:
-            facts["how"] = "linked"
+            self._event = self._event._replace(how="linked")
             linked = linking.link(self._program, self._line, self._runner)
             self._note_inputs(linked.inputs)
             return linked.messages
@@ -132,13 +128,15 @@ class _Job:
             recipe = self._recipe(self._line)
             result = CachedCompile(recipe, self._line, self._runner, self._names).result()
         except CannotSplit as reason:
-            facts["why"] = str(reason)
+            self._event = self._event._replace(why=str(reason))
             return self._plainly()
-        facts.update(how=result.how, why=result.why, plain=result.made.is_plain)
+        self._event = self._event._replace(
+            how=result.how, why=result.why, plain=result.made.is_plain
+        )
         if self._settings.self_check and not result.made.is_plain:
-            facts["checked"] = self._checked(result.made.object_code)
+            self._event = self._event._replace(checked=self._checked(result.made.object_code))
         # Our own ninja graph links again only if an object was written, but make needs a new date.
-        write = write_if_changed if self._settings.notes_inputs else write_atomically
+        write = write_if_changed if self._is_in_our_graph else write_atomically
         write(Path(self._given.output), result.made.object_code)
         write_depfile(self._given, result.files_read)
         self._note_inputs(result.watched and [*result.watched, *recipe.programs])
@@ -165,7 +163,7 @@ class _Job:
         messages = self._run_whole(self._line)
         # Where every compile runs as it is, ninja's own list of headers has to do.
         is_usual = self._is_hipcc or not self._settings.fast or self._line.has("-dlink")
-        if not (is_usual and self._settings.notes_inputs):
+        if not is_usual:
             self._note_inputs(None)
         return messages
 
@@ -223,10 +221,9 @@ class _Job:
             command = [*self._program, *line.words, *maps]
         return self._runner.run("plain", "", command, env, cores=cores)
 
-    def _note_command(self, status: int) -> None:
+    def _record_invocation(self, status: int) -> None:
         """Record how to run this command again, and what would call for that."""
-        self._journal.add(
-            "command",
+        invocation = Invocation(
             tool=self._tool,
             words=self._given.words,
             folder=os.getcwd(),
@@ -237,17 +234,13 @@ class _Job:
             inputs=[absolute(each) for each in (*self._given.inputs, *self._inputs)],
             knows_inputs=self._knows_inputs,
         )
+        self._journal.add(invocation)
 
     def _note_inputs(self, paths: list[str] | None) -> None:
         """Record what the output depends on. With None, it is made again by the next build."""
-        if self._settings.in_place:
-            self._inputs, self._knows_inputs = paths or [], paths is not None
-        elif self._settings.notes_inputs:
+        self._inputs, self._knows_inputs = paths or [], paths is not None
+        if self._is_in_our_graph:
             freshness.note_inputs(self._given.output, paths)
-        elif self._settings.in_cell and paths is None:
-            self._journal.add("untracked", source=self._runner.source)
-        elif self._settings.in_cell and paths:
-            self._journal.add_reads(map(absolute, paths))
 
 
 def _aliases_in(line: CommandLine) -> set[str]:

@@ -10,8 +10,10 @@ from typing import NoReturn
 from kernelwright import process
 from kernelwright.errors import KernelwrightError
 from kernelwright.launcher.command_line import CommandLine, read_gcc, read_nvcc
+from kernelwright.launcher.events import Untracked
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import EXACT_ARCHS, INSIDE_NVCC, Settings
+from kernelwright.reporting import notify
 
 _ONLY_READS = ("-E", "-S", "-M", "-MM", "-fsyntax-only", "-###", "--dryrun", "-dryrun", "-")
 
@@ -25,16 +27,17 @@ def main(settings_file: str, tool: str, *words: str) -> NoReturn:
     gc.disable()  # trimming makes millions of objects and no cycles
     settings, env = Settings.read(settings_file), dict(os.environ)
     if EXACT_ARCHS in env:
-        settings = settings._replace(arch_flags="exact", notes_inputs=not settings.in_cell)
+        settings = settings._replace(arch_flags="exact")
     if tool == "hipcc":
         env["HIP_PLATFORM"] = "amd"  # else hipcc hands over to nvcc
     program: list[str] = [settings.nvcc] if tool == "nvcc" else getattr(settings, tool)
     line = read_nvcc(words) if tool == "nvcc" else read_gcc(words)
     try:
         if tool != "nvcc" and (line.has(*_ONLY_READS) or (INSIDE_NVCC in env and line.compiles)):
-            if settings.in_cell and INSIDE_NVCC not in env and set(line.inputs) - {os.devnull}:
+            reads_a_file = INSIDE_NVCC not in env and set(line.inputs) - {os.devnull}
+            if settings.records_invocations and reads_a_file:
                 # The output may become a source, and what went into it is not known.
-                Journal(settings.folder).add("untracked", source=line.inputs[0])
+                Journal(settings.folder).add(Untracked(program[0]))
             process.become([*program, *words], env=env)
         if not _has_inputs(line):
             process.become([*program, *words], env=env)
@@ -42,7 +45,7 @@ def main(settings_file: str, tool: str, *words: str) -> NoReturn:
 
         status = run_job(tool, program, line, settings, env)
     except (KernelwrightError, OSError) as error:
-        print(f"kernelwright: error: {error}", file=sys.stderr)
+        notify(f"error: {error}")
         status = 1
     except KeyboardInterrupt:
         status = 130

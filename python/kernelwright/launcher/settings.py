@@ -10,6 +10,7 @@ CELL_VARIABLE = "KERNELWRIGHT_CELL_SETTINGS"
 #: Set while a real nvcc runs, which may call our C++ shim in its turn.
 INSIDE_NVCC = "KERNELWRIGHT_INSIDE_NVCC"
 #: Set by our own ninja graph, whose arch flags are already the right ones for each source.
+#: Its outputs outlive the build, so each gets a note of its inputs.
 EXACT_ARCHS = "KERNELWRIGHT_EXACT_ARCHS"
 
 
@@ -41,13 +42,15 @@ class Settings(NamedTuple):
     cxx_std: int | None = None
     #: Flags that are taken out of every command.
     drop_flags: list[str] = []  # noqa: RUF012
-    #: Whether the output outlives this build in a folder of ours, and so notes its inputs.
-    notes_inputs: bool = False
-    #: Whether this is a matrix cell, whose output never holds this machine's paths.
-    in_cell: bool = False
-    #: Whether the cell builds in the checkout, for this machine alone. Its output then has the real
-    #: paths, and the journal has all that is needed to run each command again.
-    in_place: bool = False
+    #: Whether the output leaves this machine, and so may hold neither its paths nor its CPU's code.
+    portable: bool = False
+    #: Whether every output has the real paths. Otherwise only debug information calls for them.
+    real_paths: bool = False
+    #: Whether `ccbin` replaces a host compiler that a command names.
+    one_host_compiler: bool = False
+    #: Whether the journal gets each linked file, and whether it gets each `Invocation`.
+    records_links: bool = False
+    records_invocations: bool = False
     #: Whether every compile gets line information for debuggers.
     line_info: bool = False
     #: Whether setuptools adds -g. That is wasted on a wheel that will be stripped.

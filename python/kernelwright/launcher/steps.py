@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import re
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -19,9 +18,11 @@ from kernelwright.launcher.budget import Budget, Claim, budget_folder
 from kernelwright.launcher.cache.store import Entry, Store
 from kernelwright.launcher.compiler_identity import CannotSplit
 from kernelwright.launcher.dependency_files import prerequisites_in
+from kernelwright.launcher.events import Retry
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.prefix_map import LINKS, unlinked
 from kernelwright.launcher.settings import Settings
+from kernelwright.reporting import to_stderr
 
 #: The name, in a step's entry, of what it printed.
 MESSAGES = "messages"
@@ -162,11 +163,11 @@ class Runner:
         memory the first time, and None stands for a whole compile.
         """
         if self.settings.verbose:
-            print(process.show(command), file=sys.stderr, flush=True)
+            to_stderr(process.show(command))
         claim = Claim(cores, cores * self._expected_peak(name, input_bytes))
         done = self._measured(name, arch, command, env, cwd, claim)
         if _ran_out_of_memory(done):
-            self.journal.add("retry", source=self.source, step=name, arch=arch)
+            self.journal.add(Retry(self.source, name, arch))
             self._remember_peak(name, 2 * max(done.peak_bytes, claim.memory_bytes))
             done = self._measured(name, arch, command, env, cwd, self._budget.total)
         if done.status:
@@ -281,9 +282,9 @@ class Runner:
     def _record(
         self, name: str, arch: str, started: float, peak: int, cached: bool = False
     ) -> None:
-        timing = {"start": started, "seconds": time.time() - started, "peak_bytes": peak}
-        self.seconds_of_work += timing["seconds"]
-        self.journal.add("step", source=self.source, step=name, arch=arch, cached=cached, **timing)
+        seconds = time.time() - started
+        self.seconds_of_work += seconds
+        self.journal.add(Step(self.source, name, arch, cached, started, seconds, peak))
 
     def _expected_peak(self, name: str, input_bytes: int | None) -> int:
         """The memory to claim for a step: what it needed last time, or else a guess."""

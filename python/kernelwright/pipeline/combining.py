@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +25,7 @@ from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.torch_choice import TorchFinder
 from kernelwright.project.combined_wheels import Combination
 from kernelwright.provision.home.in_use import using_installs
+from kernelwright.reporting import reporting_to, say
 from kernelwright.verify.judge import Expectations, Finding, Report, verify
 from kernelwright.verify.rendering import as_text
 from kernelwright.verify.report import TorchChoice
@@ -63,23 +64,22 @@ def combine_and_prove(
 ) -> tuple[Path, Report]:
     """Writes the combined wheel into `folder`. `wheels` has each cell's verified one, by its id."""
     verbose = bool(run.env.switch("KERNELWRIGHT_VERBOSE"))
-    log = CellLog(combination.id, run.dist.log_of(combination.id), run.show, verbose)
+    log = CellLog(combination.id, run.dist.log_of(combination.id), verbose)
     log.say(f"Combining {len(wheels)} cells")
-    with using_installs():
+    with using_installs(), reporting_to(log.say):
         wheel = join(
             list(wheels.values()),
             folder,
             name=combination.id,
             channel=combination.channel,
             choices=run.project.config.combine_files,
-            host=run.tools(combination.cells[-1], log.say, to_build=True).toolchain.host,
+            host=run.tools(combination.cells[-1], to_build=True).toolchain.host,
             env=run.env,
-            say=log.say,
         )
     torches: list[TorchChoice] = []
     loaded: list[Finding] = []
     for cell in combination.cells:
-        torch, findings = _load_under(run, cell, wheel, log.say)
+        torch, findings = _load_under(run, cell, wheel)
         torches += torch
         loaded += findings
     report = verify(wheel, Expectations(find_torches=lambda *_: torches)).plus(loaded)
@@ -102,7 +102,7 @@ def _bring_up_to_date(run: Run, combination: Combination) -> tuple[CombinedEntry
     present = dist.present_entries()
     wanted = [cell.id for cell in combination.cells]
     if waiting := [each for each in wanted if each not in present or not dist.holds(present[each])]:
-        run.show(f"[{combination.id}] Waits for {', '.join(waiting)}")
+        say(f"[{combination.id}] Waits for {', '.join(waiting)}")
         return None
     entries = [present[each] for each in wanted]
     inputs, recipe = {each.cell: each.sha256 for each in entries}, _recipe(run, combination)
@@ -138,12 +138,10 @@ def _recipe(run: Run, combination: Combination) -> str:
 
 
 @using_installs()
-def _load_under(
-    run: Run, cell: Cell, wheel: Path, say: Callable[[str], None]
-) -> tuple[list[TorchChoice], list[Finding]]:
+def _load_under(run: Run, cell: Cell, wheel: Path) -> tuple[list[TorchChoice], list[Finding]]:
     """Loads the wheel under a cell's torch. Returns that torch's exports, and the findings."""
-    tools = run.tools(cell, say, to_build=True)
-    torch = TorchFinder([tools.torch], None, run.env, say)(SpecifierSet(), None)
+    tools = run.tools(cell, to_build=True)
+    torch = TorchFinder([tools.torch], None, run.env)(SpecifierSet(), None)
     if tools.python.has_only_headers:
         return torch, [NOT_LOADED]
     # A cell for the CPU is built against a torch that has CUDA.

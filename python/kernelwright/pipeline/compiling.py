@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kernelwright import process
 from kernelwright.binary.elf import code_fingerprint
 from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.builder.diagnosis import (
@@ -19,7 +18,8 @@ from kernelwright.builder.diagnosis import (
 )
 from kernelwright.config import Config
 from kernelwright.errors import BuildError, InputError, KernelwrightError, WrongWheelError
-from kernelwright.launcher.journal import Event, Journal
+from kernelwright.launcher.events import Compile, Link, ScriptError
+from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.status.progress import repeating
 from kernelwright.pipeline.status.source_counter import SourceCounter
@@ -33,15 +33,8 @@ _PROGRESS_SECONDS = 0.5
 _KEPT_LINES = 50_000
 
 
-def build_wheel(
-    space: Workspace, python: Path, config: Config, snapshot: Snapshot, log: CellLog
-) -> Path:
+def build_wheel(space: Workspace, config: Config, snapshot: Snapshot, log: CellLog) -> Path:
     """Run the project's build backend in the cell, and return the wheel that it wrote."""
-    out = space.folder / "built"
-    options = [f"--config-setting={key}={value}" for key, value in config.config_settings.items()]
-    command = [str(python), "-I", "-m", "build", "--wheel", "--no-isolation", *options]
-    command += ["--skip-dependency-check", "--outdir", str(out), str(space.project)]
-    log.detail(process.show(command))
     own_files = {str(space.top / name) for name in snapshot.files}
     counter = SourceCounter(space.journal, space.project, own_files, log)
     output: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
@@ -53,38 +46,33 @@ def build_wheel(
 
     log.progress.enter("setting up")
     with repeating(counter.update, _PROGRESS_SECONDS):
-        status = process.stream(command, on_line, env=space.variables, cwd=space.folder)
+        wheel = space.call_backend("wheel", config.config_settings, on_line)
     counter.update()
-    if error := failure_of(status, output, own_files.__contains__, space):
-        raise error
-    wheels = list(out.glob("*.whl"))
-    if len(wheels) != 1:
-        raise BuildError(f"The project's build wrote {len(wheels)} wheels, where one was due.")
-    return wheels[0]
+    return require_success(wheel, output, own_files.__contains__, space)
 
 
-def failure_of(
-    status: int, output: Sequence[str], is_own: Callable[[str], bool], space: Workspace
-) -> KernelwrightError | None:
-    """Return the cause if a build failed, or if it went on without a source that `is_own`."""
+def require_success(
+    built: Path | None, output: Sequence[str], is_own: Callable[[str], bool], space: Workspace
+) -> Path:
+    """Return what was built. Raise the cause if nothing was, or if a source that `is_own` failed."""
     failures = _lasting_failures(space.journal)
     of_project = [
-        each for each in failures if any(map(is_own, map(os.path.normpath, each["sources"])))
+        each for each in failures if any(map(is_own, map(os.path.normpath, each.sources)))
     ]
-    if status:
-        return _cause(output, failures, of_project, space)
+    if built is None:
+        raise _cause(output, failures, of_project, space)
     if of_project:
         error = compile_error(of_project[0], str(space.project), space.journal)
-        return WrongWheelError(f"setup.py went on although {error.message}", error.advice)
-    return None
+        raise WrongWheelError(f"setup.py went on although {error.message}", error.advice)
+    return built
 
 
 def require_compiled_here(wheel: Path, journal: Journal, config: Config) -> None:
     """Refuse a wheel with a binary that this build did not link, unless `prebuilt` lists it."""
     linked = set()
-    for event in journal.events("link"):
+    for event in journal.events(Link):
         with contextlib.suppress(DamagedBinaryError):
-            linked.add(code_fingerprint(event["copy"]))
+            linked.add(code_fingerprint(event.copy))
     with read_contents(wheel) as contents:
         foreign = [
             member
@@ -100,14 +88,14 @@ def require_compiled_here(wheel: Path, journal: Journal, config: Config) -> None
         )
 
 
-def _lasting_failures(journal: Journal) -> list[Event]:
+def _lasting_failures(journal: Journal) -> list[Compile]:
     """Return the failed compiles that the project did not repeat successfully."""
-    last = {(*each["sources"], each["output"]): each for each in journal.events("compile")}
-    return [event for event in last.values() if event["status"]]
+    last = {(*each.sources, each.output): each for each in journal.events(Compile)}
+    return [event for event in last.values() if event.status]
 
 
 def _cause(
-    output: Sequence[str], failures: list[Event], of_project: list[Event], space: Workspace
+    output: Sequence[str], failures: list[Compile], of_project: list[Compile], space: Workspace
 ) -> KernelwrightError:
     """Return the error that stopped a build. `of_project` are the failures of its own sources.
 
@@ -122,7 +110,7 @@ def _cause(
         return error
     if of_project:
         return compile_error(of_project[0], project, journal)
-    if ours := journal.events("error"):
-        kind = InputError if ours[-1]["status"] == InputError.exit_status else BuildError
-        return kind(ours[-1]["message"], ours[-1]["advice"])
+    if ours := journal.events(ScriptError):
+        kind = InputError if ours[-1].status == InputError.exit_status else BuildError
+        return kind(ours[-1].message, ours[-1].advice, code=ours[-1].code)
     return script_error(output)

@@ -19,6 +19,7 @@ from kernelwright.config import Config
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, WrongWheelError
+from kernelwright.launcher.events import KeptArchFlags, Link, SpecificArchs
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.tools import Tools
 from kernelwright.pipeline.torch_choice import TorchFinder
@@ -75,7 +76,7 @@ def finish(
 
     def find_required(contents: Contents) -> dict[str, RequiredLibrary]:
         site_dirs = tools.python.site_dirs
-        offered.update(libraries_of_requirements(contents, site_dirs, cell.python, log.say))
+        offered.update(libraries_of_requirements(contents, site_dirs, cell.python))
         return offered
 
     repaired = repair(
@@ -88,7 +89,6 @@ def finish(
         exclude=config.external_libraries,
         find_required=find_required,
         env=env,
-        say=log.say,
     )
     _require_any_python(repaired, cell)
     with read_contents(repaired) as contents:
@@ -101,9 +101,10 @@ def finish(
     record = dataclasses.replace(record, required_libraries=required)
     others = _other_builds(record, cell, project, env) if config.guard else []
     guarding = Guarding(config.guard, others, shares_runtime, config.index_url)
-    on_dropped = log.say if config.torch_pin == "override" else None
-    wheel = stamp(repaired, space.folder / "stamped", record, env, guarding, on_dropped)
-    finder = TorchFinder([tools.torch], None, env, log.say)
+    overrides_pin = config.torch_pin == "override"
+    stamped = space.folder / "stamped"
+    wheel = stamp(repaired, stamped, record, env, guarding, overrides_pin=overrides_pin)
+    finder = TorchFinder([tools.torch], None, env)
     expect = Expectations(platform=tag, max_bytes=config.max_wheel_size, find_torches=finder)
     report = verify(wheel, expect)
     if report.ok:
@@ -118,7 +119,7 @@ def _manylinux_tag() -> str:
 
 def _library_folders(space: Workspace, tools: Tools) -> list[Path]:
     """Returns the folders in which the linker found libraries, and then the toolchain's own."""
-    named = [Path(each) for event in space.journal.events("link") for each in event["folders"]]
+    named = [Path(each) for event in space.journal.events(Link) for each in event.folders]
     real = [folder for folder in named if folder.name != "stubs"]
     return list(dict.fromkeys([*real, *space.view.library_dirs, tools.torch.library_dir]))
 
@@ -130,7 +131,7 @@ def _record(
     torch_abi = "none" if torch_use == "none" else cell.torch_abi
     floor = project.binding.stable_abi or cell.torch.release
     declared = declared_in(space.journal)
-    specific = " ".join(event["archs"] for event in space.journal.events("specific"))
+    specific = " ".join(event.archs for event in space.journal.events(SpecificArchs))
     return BuildRecord(
         cell=cell.id,
         label=cell.label,
@@ -225,9 +226,7 @@ def _require_sound(report: Report, space: Workspace, log: CellLog) -> None:
         elif isinstance(finding, SavingNote) or (finding.check, finding.status) == ("gpu", "note"):
             log.say(finding.text)
     if not report.ok:
-        kept = sorted(
-            each["text"] for each in space.journal.events("note") if each["kept_arch_flags"]
-        )
+        kept = sorted(each.text for each in space.journal.events(KeptArchFlags))
         blame_flags = kept and any(each.check == "device-code" for each in report.failures)
         raise WrongWheelError(
             "\n".join(

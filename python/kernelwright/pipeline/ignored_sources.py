@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, WrongWheelError
+from kernelwright.launcher.events import Compile
 from kernelwright.ownership import FolderKind
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.snapshot import Snapshot
@@ -62,7 +63,7 @@ def _try_with(
         wheel, complaints = build(), ""
     except KernelwrightError as error:
         wheel, complaints = None, str(error)
-    complaints += "".join(event["messages"] for event in space.journal.events("compile"))
+    complaints += "".join(event.messages for event in space.journal.events(Compile))
     packaged = _decoys_in(wheel) if wheel else ""
     return wheel, _named_in(complaints, decoys), _named_in(packaged, decoys)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from kernelwright.binary.elf import read_elf
 from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.errors import WrongWheelError
+from kernelwright.launcher.events import Compile, Link, UnsetVariables
 from kernelwright.launcher.journal import Journal
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.verify.inventory import has_kernels
@@ -36,8 +37,8 @@ def _explain(
     wheel: Path, has_binaries: bool, journal: Journal, snapshot: Snapshot
 ) -> tuple[str, str]:
     """Return the cause and the advice."""
-    libraries = [each for each in journal.events("link") if _is_library(Path(each["copy"]))]
-    left_out = [each["name"] for each in libraries if _has_kernels(Path(each["copy"]))]
+    libraries = [each for each in journal.events(Link) if _is_library(Path(each.copy))]
+    left_out = [each.name for each in libraries if _has_kernels(Path(each.copy))]
     if left_out:
         return (
             f"the build made {_some(left_out)}, but did not package it.",
@@ -49,9 +50,7 @@ def _explain(
     files = [os.path.relpath(p, snapshot.project) for p in paths if snapshot.project in p.parents]
     cuda_sources = [name for name in files if name.endswith(".cu")]
     compiled = {
-        os.path.basename(source)
-        for event in journal.events("compile")
-        for source in event["sources"]
+        os.path.basename(source) for event in journal.events(Compile) for source in event.sources
     }
     if used := [name for name in cuda_sources if os.path.basename(name) in compiled]:
         return (
@@ -80,7 +79,7 @@ def _not_compiled(
     """Return the cause and the advice where the build left all of its CUDA sources alone."""
     cause = f"the build did not compile {_some(cuda_sources)}."
     advice = "See what its build script asks of the machine before it adds them."
-    if unset := sorted({name for event in journal.events("unset") for name in event["names"]}):
+    if unset := sorted({name for event in journal.events(UnsetVariables) for name in event.names}):
         advice = (
             f"Its build script read these variables, which are not set: {', '.join(unset)}. "
             "If one is its switch for CUDA, set it under `env`, or with --set env.NAME=1."

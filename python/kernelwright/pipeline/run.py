@@ -22,6 +22,7 @@ from kernelwright.cell import Cell
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, KernelwrightError
 from kernelwright.files import write_json
+from kernelwright.launcher.events import Retry, Step
 from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.finishing import finish, preparing_to_finish
@@ -32,7 +33,6 @@ from kernelwright.pipeline.status.line_info import line_info_hints
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.status.progress import Watch, repeating
 from kernelwright.pipeline.tools import Tools, tools_for
-from kernelwright.pipeline.unchanged import UpToDateCheck
 from kernelwright.pipeline.workspace import Workspace, workspace
 from kernelwright.project.checkout.bulk import bulk_note
 from kernelwright.project.checkout.frozen_files import FrozenFiles
@@ -42,6 +42,7 @@ from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project
 from kernelwright.provision.home.turns import Turns
 from kernelwright.provision.lock_file import active_lock, pins_for
+from kernelwright.reporting import reporting_here, reporting_to, say
 from kernelwright.toolchain.host import probe_compile
 
 #: What a cell's setup.py holds, with torch imported, while its compilers run.
@@ -68,7 +69,6 @@ class Run:
     project: Project
     dist: Dist
     env: Environment
-    show: Callable[[str], None]
     force: bool = False
     #: Whether to show each cell's table of steps, which its log always has.
     report: bool = False
@@ -88,7 +88,7 @@ class Run:
         snapshots = {root: self._snapshot(each) for root, each in by_root.items()}
         self.dist.note_sources(self._fingerprints(snapshots))
         if bulk := {name: size for each in snapshots.values() for name, size in each.bulk.items()}:
-            self.show(bulk_note(bulk))
+            say(bulk_note(bulk))
         cleanup = contextlib.ExitStack()
         frozen = {root: FrozenFiles(each, self.env, cleanup) for root, each in snapshots.items()}
         at_once = max(
@@ -106,11 +106,13 @@ class Run:
         outcomes = []
         with (
             cleanup,
-            naming_suspended_builds(self.env.cache_dir, self.show),
+            naming_suspended_builds(self.env.cache_dir),
             ThreadPoolExecutor(at_once, CELL_THREAD) as pool,
         ):
             try:
-                for outcome in filter(None, pool.map(build_one, turns.in_order(cells))):
+                for outcome in filter(
+                    None, pool.map(reporting_here(build_one), turns.in_order(cells))
+                ):
                     # Ctrl-C can make a cell fail, but it reaches this thread before the failure.
                     if outcome.error:
                         self.dist.withdraw(outcome.cell.id)
@@ -132,29 +134,32 @@ class Run:
     @contextlib.contextmanager
     def entering(self, cell: Cell) -> Iterator[Workspace]:
         """Set up the cell's workspace as its build would find it, without building."""
-        tools, project = self.tools(cell, self.show), project_of(cell, self.project)
+        tools, project = self.tools(cell), project_of(cell, self.project)
         with workspace(cell, project.config, self._snapshot(project), tools, self.env) as space:
             yield space
 
     def _snapshot(self, project: Project) -> Snapshot:
         return snapshot_of(project, self.dist.folder, self.env)
 
-    def tools(self, cell: Cell, say: Callable[[str], None], *, to_build: bool = False) -> Tools:
+    def tools(self, cell: Cell, *, to_build: bool = False) -> Tools:
         """Find or install the cell's tools. With `to_build`, torch's headers may be enough."""
         project = project_of(cell, self.project)
         pins = pins_for(cell, active_lock(self.project.root, self.env))
         requirements = build_requirements(project.root, project.config)
-        return tools_for(cell, requirements, self.env, say, pins, project if to_build else None)
+        return tools_for(cell, requirements, self.env, pins, project if to_build else None)
 
     def _outcome(self, cell: Cell, project: Project, files: FrozenFiles) -> Outcome:
         """Build one cell, and turn any failure into its outcome."""
         started = time.monotonic()
         verbose = bool(self.env.switch("KERNELWRIGHT_VERBOSE"))
         log_file = self.dist.log_of(cell.id)
-        log = CellLog(cell.id, log_file, self.show, verbose, is_live=self.watch is not None)
+        log = CellLog(cell.id, log_file, verbose, is_live=self.watch is not None)
         try:
-            with self.watch(log.progress) if self.watch else repeating(log.give_sign_of_life, 1):
-                entry, unchanged = self._bring_up_to_date(cell, project, files, log)
+            with (
+                reporting_to(log.say),
+                self.watch(log.progress) if self.watch else repeating(log.give_sign_of_life, 1),
+            ):
+                entry, unchanged = self._build_cell(cell, project, files, log)
             return Outcome(cell, time.monotonic() - started, entry, None, unchanged, log.hints)
         except KernelwrightError as error:
             failure = error
@@ -162,38 +167,32 @@ class Run:
             log.detail(traceback.format_exc())
             failure = BuildError(f"{type(error).__name__}: {error}")
         log.detail(str(failure))
-        self.show(f"[{cell.id}] Failed")
+        say(f"[{cell.id}] Failed")
         return Outcome(cell, time.monotonic() - started, None, failure)
 
-    def _bring_up_to_date(
+    def _build_cell(
         self, cell: Cell, project: Project, files: FrozenFiles, log: CellLog
     ) -> tuple[Entry, bool]:
-        """Build the cell unless it is up to date. Return its entry, and whether it was."""
+        """Build the cell. Return its entry, and whether the wheel came out as it was before."""
         config, env = project.config, self.env
         log.progress.enter("installing", DownloadMeter())
-        tools = self.tools(cell, log.say, to_build=True)
+        tools = self.tools(cell, to_build=True)
         log.progress.enter("preparing")
-        check = UpToDateCheck(cell, config, files.snapshot, tools, env)
         earlier = None if self.force else self.dist.intact(cell.id)
-        reason = check.what_changed(earlier.sha256) if earlier else None
-        if earlier and not reason:
-            return earlier, True
         toolkit, host, _ = tools.toolchain
         for_archs = f" for {cell.archs}" if cell.archs else ""
         log.say(
             f"Building{for_archs} with nvcc {toolkit.version}, {host.version}, torch "
-            f"{tools.torch.version} and Python {cell.python}" + (f", as {reason}" if reason else "")
+            f"{tools.torch.version} and Python {cell.python}"
         )
-        started, snapshot = time.time_ns(), files.for_a_cell()
+        snapshot = files.for_a_cell()
         if cell.system:
             probe_compile(toolkit, host, env)
         with (
-            workspace(cell, config, snapshot, tools, env, log.say) as space,
+            workspace(cell, config, snapshot, tools, env) as space,
             preparing_to_finish(cell, tools, env) as probe,
         ):
-            build = functools.partial(
-                build_wheel, space, tools.python.python, config, snapshot, log
-            )
+            build = functools.partial(build_wheel, space, config, snapshot, log)
             try:
                 built = build_minding_ignored(space, snapshot, build)
             finally:
@@ -208,19 +207,17 @@ class Run:
             entry = self.dist.publish(wheel, record, str(report.archs), snapshot.fingerprint)
             log.say("Verified")
             self.on_built(cell, space)
-            if self._snapshot(project) == snapshot:
-                check.remember(entry.sha256, space, started)
-        return entry, False
+        return entry, earlier is not None and earlier.sha256 == entry.sha256
 
     def _report(self, space: Workspace, cell: Cell, log: CellLog) -> None:
         """Log the build's notes and steps, and write its trace."""
         for note in space.journal.notes():
             log.say(note)
-        for retry in space.journal.events("retry"):
-            step = "{step} {arch} of {source}".format(**retry)
+        for retry in space.journal.events(Retry):
+            step = f"{retry.step} {retry.arch} of {retry.source}"
             log.say(f"{step} ran out of memory, and was retried alone.")
         for hint in line_info_hints(space.journal):
             log.hint(hint)
-        steps = space.journal.events("step")
+        steps = space.journal.events(Step)
         write_json(self.dist.log_of(cell.id, ".trace.json"), trace(steps))
         (log.say if self.report else log.detail)(f"Steps:\n{steps_table(steps)}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from kernelwright.provision.conda.toolchain import Toolchain, provision_toolchai
 from kernelwright.provision.pins import Pins
 from kernelwright.provision.python_env import PythonEnv, current_python_env, provision_python_env
 from kernelwright.provision.python_packages.wheel_tools import provision_wheel_tools
+from kernelwright.reporting import say
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits, nvcc_archs
 from kernelwright.toolchain.host import find_host_compiler
 from kernelwright.toolchain.torch import TorchInstall
@@ -38,7 +39,6 @@ def tools_for(
     cell: Cell,
     requirements: Sequence[str],
     env: Environment,
-    say: Callable[[str], None],
     pins: Pins,
     project: Project | None = None,
 ) -> Tools:
@@ -50,7 +50,7 @@ def tools_for(
             say(warning)
         toolchain = Toolchain(choice.toolkit, find_host_compiler(env), ())
     else:
-        toolchain = provision_toolchain(cell.cuda, env, say, pins)
+        toolchain = provision_toolchain(cell.cuda, env, pins)
         if cell.archs:
             # This fails before gigabytes of torch are fetched.
             support = ArchSupport(cell.cuda, nvcc_archs(toolchain.toolkit, env))
@@ -58,6 +58,6 @@ def tools_for(
         only_headers = project and headers_suffice(project.root, cell, env, pins)
         stubs_by = toolchain.host if only_headers else None
         python = provision_python_env(
-            cell.python, cell.torch, cell.cuda, requirements, env, say, pins, stubs_by=stubs_by
+            cell.python, cell.torch, cell.cuda, requirements, env, pins, stubs_by=stubs_by
         )
-    return Tools(toolchain, python, provision_wheel_tools(env, say, pins))
+    return Tools(toolchain, python, provision_wheel_tools(env, pins))

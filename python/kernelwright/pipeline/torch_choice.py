@@ -13,7 +13,6 @@ from packaging.version import InvalidVersion, Version
 from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
-from kernelwright.provision.install_dir import Say
 from kernelwright.provision.torch.exports_store import (
     End,
     admitted_version,
@@ -34,7 +33,6 @@ class TorchFinder:
     given: Sequence[TorchSource | TorchInstall]
     index: str | None
     env: Environment
-    say: Say
 
     def __call__(self, specifier: SpecifierSet, python: Release | None) -> list[TorchChoice]:
         if self.given:
@@ -64,7 +62,7 @@ class TorchFinder:
         self, source: Callable[[], TorchSource], python: Release | None, origin: str, name: str
     ) -> TorchChoice:
         try:
-            return TorchChoice(origin, provision_exports(source(), python, self.env, self.say))
+            return TorchChoice(origin, provision_exports(source(), python, self.env))
         except ProvisionError as error:
             return TorchChoice(name, None, error.message)
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from subprocess import CalledProcessError
+from typing import Literal
+
+import pyproject_hooks
 
 import kernelwright
 from kernelwright import process
-from kernelwright.builder.installed_compilers import Say
 from kernelwright.builder.launcher_setup import BuildContext, Compilers, launcher_settings
 from kernelwright.cell import Cell
 from kernelwright.config import Config
@@ -19,6 +22,7 @@ from kernelwright.config.loading import OUTSIDE_VARIABLE
 from kernelwright.config.model import OutsideSettings
 from kernelwright.config.switches import Switches
 from kernelwright.environment import Environment
+from kernelwright.errors import BuildError
 from kernelwright.files import (
     TEMP_VARIABLE,
     digest,
@@ -36,6 +40,7 @@ from kernelwright.pipeline import variables
 from kernelwright.pipeline.compiler_caches import bypassing_caches
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
+from kernelwright.project.declared import build_backend
 from kernelwright.toolchain.toolkit import Toolkit
 from kernelwright.toolchain.view import toolkit_view
 
@@ -51,6 +56,7 @@ class Workspace:
     #: The private copies of the repository and of the project in it.
     top: Path
     project: Path
+    python: Path
     #: The cell's CUDA_HOME, which is made of links.
     view: Toolkit
     settings: Settings
@@ -60,10 +66,51 @@ class Workspace:
     def journal(self) -> Journal:
         return Journal(self.settings.folder)
 
+    def call_backend(
+        self,
+        product: Literal["wheel", "sdist", "editable"],
+        config_settings: Mapping[str, str | Sequence[str]],
+        on_line: Callable[[str], object],
+    ) -> Path | None:
+        """Have the project's backend build `product`. Return the file, or None if that failed.
+
+        The call is made from here, so the project's environment needs no frontend.
+        """
+
+        def run(
+            cmd: Sequence[str],
+            cwd: str | None = None,
+            extra_environ: Mapping[str, str] | None = None,
+        ) -> None:
+            env = {**self.variables, **(extra_environ or {})}
+            if status := process.stream(cmd, on_line, env=env, cwd=self.project):
+                raise CalledProcessError(status, cmd)
+
+        backend, backend_path = build_backend(self.project)
+        out = self.folder / "built"
+        out.mkdir(exist_ok=True)
+        try:
+            hooks = pyproject_hooks.BuildBackendHookCaller(
+                str(self.project), backend, backend_path, run, str(self.python)
+            )
+            name: str = getattr(hooks, f"build_{product}")(str(out), config_settings)
+        except CalledProcessError:
+            return None
+        except pyproject_hooks.BackendUnavailable as error:
+            raise BuildError(
+                f"The build backend {backend} can't be imported: {error}",
+                "Add its package to `requires` under [build-system], or to `build-requires`.",
+                code="no-backend",
+            ) from None
+        except (pyproject_hooks.HookMissing, pyproject_hooks.UnsupportedOperation):
+            message = f"The build backend {backend} can't build the project's {product}."
+            raise BuildError(message, code="no-backend") from None
+        return out / name
+
 
 @contextlib.contextmanager
 def workspace(
-    cell: Cell, config: Config, snapshot: Snapshot, tools: Tools, env: Environment, say: Say = print
+    cell: Cell, config: Config, snapshot: Snapshot, tools: Tools, env: Environment
 ) -> Iterator[Workspace]:
     """Make a fresh workspace for the cell, hold it during the block, and then delete it."""
     # A build sees its working folder under the real name, so an alias won't do.
@@ -77,7 +124,7 @@ def workspace(
             if outside := config.outside:
                 copy = top / os.path.relpath(outside.folder, snapshot.top)
                 config = replace(config, outside=OutsideSettings.of(copy, outside.table))
-            yield prepare_workspace(folder, top, project, cell, config, tools, env, say)
+            yield prepare_workspace(folder, top, project, cell, config, tools, env)
         finally:
             with contextlib.suppress(OSError):  # The next build or a pruning tries again.
                 CELL_FOLDER.remove(folder)
@@ -91,7 +138,6 @@ def prepare_workspace(
     config: Config,
     tools: Tools,
     env: Environment,
-    say: Say,
 ) -> Workspace:
     """Fill `folder` with the shims and the hook for a build of `project`, which lies in `top`."""
     toolkit, host, _ = tools.toolchain
@@ -100,12 +146,14 @@ def prepare_workspace(
     if cell.backend == "cpu":
         compilers = compilers._replace(toolkit=None, view=None)
     context = BuildContext(compilers, cell.archs, folder / "launcher", top)
-    settings = launcher_settings(context, config, env, say)
+    settings = launcher_settings(context, config, env)
     roots = {"parent": str(top.parent), "venv": str(tools.python.prefix), **settings.roots}
     settings = settings._replace(
         roots={name: path for name, path in roots.items() if path != "/usr"},
         stand_in_archs=str(variables.spelling_for_torch(cell.archs, tools.torch)),
-        in_cell=True,
+        portable=True,
+        one_host_compiler=True,
+        records_links=True,
         debug_info=not config.strip,
     )
     shims = write_shims(settings)
@@ -132,7 +180,7 @@ def prepare_workspace(
         own[OUTSIDE_VARIABLE] = json.dumps(config.outside)
     if env.max_jobs:
         own["MAX_JOBS"] = str(env.max_jobs)
-    return Workspace(folder, top, project, view, settings, passed | own)
+    return Workspace(folder, top, project, tools.python.python, view, settings, passed | own)
 
 
 def _python_include(tools: Tools, env: Environment) -> Path:

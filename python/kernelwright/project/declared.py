@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kernelwright.cell import TorchAbi
 from kernelwright.config import Config, read_toml, values
+from kernelwright.launcher.events import Declarations
 from kernelwright.launcher.journal import Journal
 from kernelwright.matrix.expansion import Binding
 from kernelwright.project.setup_script import read_setup_script
@@ -73,15 +74,15 @@ class Declared(NamedTuple):
 
 def declared_in(journal: Journal) -> Declared:
     """Collect what our build_ext wrote into a cell's journal."""
-    events = journal.events("declared")
+    events = journal.events(Declarations)
     objects = {
         SourceArchs(each["member"], each["source"], each["archs"]): Path(each["object"])
         for event in events
-        for each in event["source_archs"]
+        for each in event.source_archs
     }
     return Declared(
-        {name: is_on for event in events for name, is_on in event["features"].items()},
-        {name: place for event in events for name, place in event["dependencies"].items()},
+        {name: is_on for event in events for name, is_on in event.features.items()},
+        {name: place for event in events for name, place in event.dependencies.items()},
         objects,
     )
 

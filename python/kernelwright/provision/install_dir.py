@@ -21,8 +21,7 @@ from kernelwright.provision.completeness import (
 from kernelwright.provision.home.contents import INSTALL
 from kernelwright.provision.home.in_use import hold
 from kernelwright.provision.home.room import room_for
-
-Say = Callable[[str], None]
+from kernelwright.reporting import say
 
 _FORMAT = 1
 
@@ -55,9 +54,7 @@ class InstallDir:
                 return contents if (self.folder / self.essential).exists() else None
         return None
 
-    def ensure(
-        self, install: Callable[[], object], say: Say, env: Environment | None = None
-    ) -> Any:
+    def ensure(self, install: Callable[[], object], env: Environment | None = None) -> Any:
         """Run `install` unless the folder is whole, and return the JSON value that it gave.
 
         The folder is then held as in use. With `env`, room is made in its home, if that is capped.
@@ -67,9 +64,9 @@ class InstallDir:
             if self.is_whole():
                 return self.contents()
             self._kind().require(self.folder)  # before our lock file can vouch for the folder
-            with room_for(self.folder, env, say), locked(self._lock_file, required=True):
+            with room_for(self.folder, env), locked(self._lock_file, required=True):
                 if not self.is_whole():
-                    self._install(install, say)
+                    self._install(install)
         except OSError as error:
             raise ProvisionError(
                 f"Could not install {self.description} in {self.folder}: {error}.",
@@ -94,7 +91,7 @@ class InstallDir:
     def _lock_file(self) -> Path:
         return Path(f"{self.folder}.lock")
 
-    def _install(self, install: Callable[[], object], say: Say) -> None:
+    def _install(self, install: Callable[[], object]) -> None:
         earlier, kind = self.contents(), self._kind()
         missing = None if earlier is None else first_missing(self.folder, earlier)
         again = f" again, as {missing} has gone from {self.folder}" if missing else ""

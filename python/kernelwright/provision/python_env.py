@@ -17,7 +17,7 @@ from kernelwright.matrix.torch_builds import with_index
 from kernelwright.provision.completeness import SHARED_TORCH_NAME
 from kernelwright.provision.conda import channel
 from kernelwright.provision.conda.interpreter import provision_interpreter, repair_interpreter
-from kernelwright.provision.install_dir import InstallDir, Say
+from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
@@ -53,7 +53,6 @@ def provision_python_env(
     cuda: Release,
     requirements: Sequence[str],
     env: Environment,
-    say: Say,
     pins: Pins = UNLOCKED,
     *,
     stubs_by: HostCompiler | None = None,
@@ -64,26 +63,26 @@ def provision_python_env(
     """
     wanted = parse_requirements(requirements, python)
     torch = with_index(torch, env) if torch else None
-    repair_interpreter(python, env, say, pins)
+    repair_interpreter(python, env, pins)
     installed: TorchInstall | None = None
     shared_packages: list[str] = []
     if torch and stubs_by:
-        installed, shared_packages = provision_headers(python, torch, stubs_by, env, say)
+        installed, shared_packages = provision_headers(python, torch, stubs_by, env)
     elif torch:
-        installed, shared_packages = provision_torch(python, torch, env, say, pins)
+        installed, shared_packages = provision_torch(python, torch, env, pins)
     if installed:
-        check_cuda(installed, cuda, say)
+        check_cuda(installed, cuda)
     shared = [installed.site_dir] if installed else []
-    needed = with_build_tools(wanted, python, installed, say)
+    needed = with_build_tools(wanted, python, installed)
     directory = InstallDir.named(
         env.home / "envs" / f"tools-py{python}",
         [channel.subdir(), *map(str, shared), *shared_packages, *needed, *pins.python_recipe],
-        channel.without_passwords(f"{', '.join(needed)} for Python {python}"),
+        (f"{', '.join(needed)} for Python {python}"),
         "bin/python",
     )
 
     def install() -> tuple[str, ...]:
-        interpreter = provision_interpreter(python, env, say, pins)
+        interpreter = provision_interpreter(python, env, pins)
         excluded = ["torch"] if installed else []
         uv.create_venv(
             directory.folder, interpreter, needed, pins.build_tools, env, excluded=excluded
@@ -95,7 +94,7 @@ def provision_python_env(
         process.capture(warm_up, env=uv.clean_variables(env), check=False)
         return uv.installed_packages([own, *shared])
 
-    packages = tuple(directory.ensure(install, say, env))
+    packages = tuple(directory.ensure(install, env))
     site_dirs = (uv.site_dir(directory.folder), *shared)
     program = directory.folder / "bin/python"
     return PythonEnv(program, directory.folder, site_dirs, installed, packages, bool(stubs_by))

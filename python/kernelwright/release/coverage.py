@@ -9,7 +9,7 @@ from typing import Any
 
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell
-from kernelwright.launcher.journal import Event
+from kernelwright.launcher.events import Compile
 from kernelwright.launcher.prefix_map import PrefixMap
 from kernelwright.project.planning import CompanionCell
 from kernelwright.release.parts import BuiltWheel, CheckedCell
@@ -25,17 +25,17 @@ _RANDOM_FOLDER = re.compile(
 )
 
 
-def compile_modes(compiles: Iterable[Event], names: PrefixMap) -> dict[str, str]:
+def compile_modes(compiles: Iterable[Compile], names: PrefixMap) -> dict[str, str]:
     """Returns how each source was compiled, by a name that is the same on every machine."""
     modes: dict[str, str] = {}
     for event in compiles:
-        if event["status"]:
+        if event.status:
             continue
-        if event.get("plain", event["how"] == "plain"):
+        if event.plain:
             mode = PLAIN
         else:
-            mode = CHECKED if event.get("checked") else FAST
-        for source in event["sources"]:
+            mode = CHECKED if event.checked else FAST
+        for source in event.sources:
             fixed = os.path.normpath(names.fixed(source))
             name = _RANDOM_FOLDER.sub("*", fixed).removeprefix("/build/project/")
             modes[name] = min(mode, modes.get(name, mode), key=_LEAST_SAFE_FIRST.index)
@@ -64,7 +64,7 @@ def archs_to_try(cell: Cell) -> Iterator[ArchSet]:
 
 def unchecked_sources(cell: Cell, built: BuiltWheel, checks: Sequence[CheckedCell]) -> list[str]:
     """Returns the sources of a wheel that still need the self-check."""
-    return [each["file"] for each in source_records(cell, built, checks) if each["how"] == FAST]
+    return [each["file"] for each in source_records(cell, built, checks) if each.how == FAST]
 
 
 def source_records(

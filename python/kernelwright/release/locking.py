@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from packaging.requirements import Requirement
 
@@ -23,15 +23,14 @@ from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
 from kernelwright.provision.python_packages.uv_pins import local_file, package_in_pylock
 from kernelwright.provision.torch.full_install import requirement_of
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 
 #: The wheel tools run on the Python that runs kernelwright. The oldest needs the most packages.
 _OLDEST_PYTHON = Release(3, 10)
 
 
-def resolve_lock(
-    project: Project, cells: Sequence[Cell], env: Environment, say: Callable[[str], None]
-) -> Lock:
+def resolve_lock(project: Project, cells: Sequence[Cell], env: Environment) -> Lock:
     """Resolve every conda and Python package that these cells would install."""
     if any(cell.system for cell in cells):
         raise ConfigError("System mode installs nothing, so there is nothing to lock.")
@@ -46,20 +45,18 @@ def resolve_lock(
         torch, build_tools, wheel_tools = python_entries(cell)
         if torch not in python:
             say(f"Resolving {torch}")
-            python[build_tools] = _build_tools(cell, sorted(requirements[torch]), env, say)
+            python[build_tools] = _build_tools(cell, sorted(requirements[torch]), env)
             python[torch] = _with_torch(cell, ["numpy"], env)
         if wheel_tools not in python:
             entries = uv.resolve(table("pins")["wheel_tools"], _OLDEST_PYTHON, env)
             python[wheel_tools] = list(map(package_in_pylock, entries))
-    return Lock(channel.subdir(), _conda_packages(cells, env, say), python)
+    return Lock(channel.subdir(), _conda_packages(cells, env), python)
 
 
-def _conda_packages(
-    cells: Sequence[Cell], env: Environment, say: Callable[[str], None]
-) -> dict[str, list[CondaPackage]]:
+def _conda_packages(cells: Sequence[Cell], env: Environment) -> dict[str, list[CondaPackage]]:
     installs = [gcc_install()]
     for cell in cells:
-        installs += [toolkit_install(cell.cuda, say), interpreter_install(cell.python)]
+        installs += [toolkit_install(cell.cuda), interpreter_install(cell.python)]
     found = {}
     for name, install in {each.stem.name: each for each in installs}.items():
         say(f"Resolving {name}")
@@ -76,9 +73,7 @@ def _with_torch(cell: Cell, others: Sequence[str], env: Environment) -> list[Pyt
     return list(map(package_in_pylock, uv.resolve(wanted, cell.python, env, *options)))
 
 
-def _build_tools(
-    cell: Cell, requirements: Sequence[str], env: Environment, say: Callable[[str], None]
-) -> list[PythonPackage]:
+def _build_tools(cell: Cell, requirements: Sequence[str], env: Environment) -> list[PythonPackage]:
     wanted = [
         each
         for each in parse_requirements(requirements, cell.python)
@@ -87,7 +82,7 @@ def _build_tools(
     for each in wanted:
         if each.url:
             local_file(each)
-    needed = with_build_tools(wanted, cell.python, None, say)
+    needed = with_build_tools(wanted, cell.python, None)
     return list(map(package_in_pylock, uv.resolve(needed, cell.python, env, excluded=["torch"])))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from kernelwright import process
 from kernelwright.builder.own_files import HEADER_SUFFIXES
 from kernelwright.config.loading import CONFIG_NAME
 from kernelwright.errors import BuildError
@@ -19,16 +18,13 @@ _TAIL_LINES = 25
 
 def run_backend(space: Workspace, project: Project) -> Path:
     """Build the sdist in a cell, as a setup.py may need torch, or CUDA to list its .cu files."""
-    out, settings = space.folder / "sdist", project.config.config_settings
-    command = ["python", "-I", "-m", "build", "--sdist", "--no-isolation"]
-    command += [f"--config-setting={key}={value}" for key, value in settings.items()]
-    command += ["--skip-dependency-check", "--outdir", str(out), str(space.project)]
-    done = process.capture(command, env=space.variables, cwd=space.folder, check=False)
-    built = list(out.glob("*.tar.gz"))
-    if done.status or len(built) != 1:
-        tail = "\n".join(done.output.splitlines()[-_TAIL_LINES:])
-        raise BuildError(f"The project's backend built no sdist:\n{tail}")
-    return built[0]
+    output: list[str] = []
+    built = space.call_backend("sdist", project.config.config_settings, output.append)
+    if built is None:
+        raise BuildError(
+            "\n".join(["The project's backend built no sdist:", *output[-_TAIL_LINES:]])
+        )
+    return built
 
 
 def left_out(files: Files, project: Project, sources: Snapshot) -> Files:

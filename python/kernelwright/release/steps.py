@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import email
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from kernelwright.compat import labelled
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, KernelwrightError
 from kernelwright.files import locked, read_json, sha256_of, write_atomically, write_json
+from kernelwright.launcher.events import Compile
 from kernelwright.launcher.prefix_map import PrefixMap
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.run import Outcome, Run
@@ -49,6 +50,7 @@ from kernelwright.release.parts import (
     save,
 )
 from kernelwright.release.upload_limits import require_verified
+from kernelwright.reporting import say
 from kernelwright.wheel import source_archive
 from kernelwright.wheel.relabel import relabel
 
@@ -69,7 +71,6 @@ class Steps:
     cells: Sequence[Cell]
     parts: Parts
     env: Environment
-    say: Callable[[str], None]
 
     def make_sdist(self, *, nightly: bool) -> Source:
         """Build the sdist of the clean commit, and put it among the parts."""
@@ -80,14 +81,14 @@ class Steps:
                 f"Commit {commit.sha[:12]} has no tag.",
                 "Tag it with the project's version, such as v1.2.0, or pass --nightly.",
             )
-        run = Run(self.project, Dist(self.parts.work), self._env(commit.moment), self.say)
+        run = Run(self.project, Dist(self.parts.work), self._env(commit.moment))
         with run.entering(self.cells[0]) as space:
             built = sdist.run_backend(space, self.project)
             files = source_archive.read(built)
         name, version = _name_and_version(files)
         tag = None if nightly else commit.tag_for(version)
         if added := sdist.left_out(files, self.project, sources):
-            self.say(f"Added to the sdist: {', '.join(list(added)[:5])} ({len(added)} in all)")
+            say(f"Added to the sdist: {', '.join(list(added)[:5])} ({len(added)} in all)")
         released = str(commit.nightly(version) if nightly else version)
         with SOURCE_FOLDER.replacing(self.parts.source) as folder:
             write_atomically(folder / ".gitignore", IGNORE_ALL)
@@ -95,7 +96,7 @@ class Steps:
             sha256 = sha256_of(folder / built.name)
             source = Source(name, released, commit.sha, commit.moment, tag, built.name, sha256)
             save(folder / "source.json", source)
-        self.say(f"Built {self.parts.source / built.name}, for {name} {released}")
+        say(f"Built {self.parts.source / built.name}, for {name} {released}")
         return source
 
     def source(self) -> Source:
@@ -197,7 +198,7 @@ class Steps:
 
     def _check(self, cell: Cell, archs: ArchSet, run: Run) -> CheckedCell:
         """Build a cell for `archs` with the self-check on. Its wheel is not kept."""
-        self.say(f"Self-check of {cell.id}" + (f" for {archs}" if archs else ""))
+        say(f"Self-check of {cell.id}" + (f" for {archs}" if archs else ""))
         narrowed = dataclasses.replace(cell, archs=archs)
         (outcome,) = dataclasses.replace(run, force=True).build([narrowed])
         _require_success([outcome], run.dist)
@@ -229,7 +230,7 @@ class Steps:
         dist, unpacked = Dist(folder / "dist"), folder / "unpacked"
 
         def note_modes(cell: Cell, space: Workspace) -> None:
-            compiles = space.journal.events("compile")
+            compiles = space.journal.events(Compile)
             modes = coverage.compile_modes(compiles, PrefixMap(space.settings.roots))
             write_json(dist.log_of(cell.id, _MODES_SUFFIX), modes)
 
@@ -237,7 +238,7 @@ class Steps:
             WORK_FOLDER.remove_inside(self.parts.work, unpacked)
             source_archive.unpack(self.parts.source / source.file, root)
             try:
-                yield Run(project, dist, env, self.say, on_built=note_modes)
+                yield Run(project, dist, env, on_built=note_modes)
             finally:
                 WORK_FOLDER.remove_inside(self.parts.work, unpacked)
 
@@ -260,7 +261,7 @@ class Steps:
             kept = relabel(wheel, version, folder, run.env, [source.name])
             require_verified(kept)
         with using_installs():
-            tools = run.tools(cell, self.say)
+            tools = run.tools(cell)
         return BuiltWheel(
             cell=cell.id,
             file=kept.name,

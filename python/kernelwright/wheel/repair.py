@@ -14,6 +14,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, WrongWheelError
 from kernelwright.files import plain_alias
 from kernelwright.record import RequiredLibrary
+from kernelwright.reporting import say
 from kernelwright.wheel.archive import Member, file_member, pack
 from kernelwright.wheel.contents import Contents, read_contents
 from kernelwright.wheel.libraries import graft_exclusions
@@ -36,7 +37,6 @@ def repair(
     exclude: Sequence[str] = (),
     find_required: Callable[[Contents], Mapping[str, RequiredLibrary]] | None = None,
     env: Environment,
-    say: Callable[[str], object],
 ) -> Path:
     """Strip, graft, retag and set run paths. With no `platform`, take the oldest true tag.
 

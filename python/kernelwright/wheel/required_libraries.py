@@ -9,7 +9,7 @@ import csv
 import importlib.metadata
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -19,6 +19,7 @@ from kernelwright.binary.elf import read_elf
 from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.compat import applies
 from kernelwright.record import RequiredLibrary
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 from kernelwright.wheel.contents import Contents
 from kernelwright.wheel.libraries import provider_of, stem_of
@@ -27,7 +28,7 @@ _LIBRARY_NAME = re.compile(r".+\.so(\.[\d.]+)?")
 
 
 def libraries_of_requirements(
-    contents: Contents, site_dirs: Sequence[Path], python: Release, say: Callable[[str], object]
+    contents: Contents, site_dirs: Sequence[Path], python: Release
 ) -> dict[str, RequiredLibrary]:
     """Returns, by name, the libraries that the wheel's requirements installed in `site_dirs`.
 

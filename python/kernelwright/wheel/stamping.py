@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from kernelwright.compat import applies, is_torch, labelled, torch_build_needed,
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError
 from kernelwright.record import BuildRecord
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
 from kernelwright.wheel.guard import Build, guard_members
@@ -40,17 +41,18 @@ def stamp(
     record: BuildRecord,
     env: Environment,
     guarding: Guarding | None = None,
-    on_dropped: Callable[[str], None] | None = None,
+    *,
+    overrides_pin: bool = False,
 ) -> Path:
     """Writes a copy of the wheel with its label, torch requirement, build record and guard.
 
-    With `on_dropped`, a requirement that rules out the torch of the build is dropped and reported.
+    With `overrides_pin`, a requirement that rules out the build's torch is dropped and reported.
     """
     with open_wheel(wheel) as archive:
         draft = Draft(archive)
         draft.set_record(record)
-        if on_dropped:
-            _drop_conflicts(draft, record, on_dropped)
+        if overrides_pin:
+            _drop_conflicts(draft, record)
         if record.torch_abi != "none":
             _mark_requirements_dynamic(draft)
             _require_torch(draft, record)
@@ -101,7 +103,7 @@ def _rules_out(own: Requirement, record: BuildRecord) -> bool:
     return applies(own, Release.of(record.python)) and not is_admitted
 
 
-def _drop_conflicts(draft: Draft, record: BuildRecord, say: Callable[[str], None]) -> None:
+def _drop_conflicts(draft: Draft, record: BuildRecord) -> None:
     for index, own in reversed(draft.requirements().items()):
         if is_torch(own) and (own.url or _rules_out(own, record)):
             say(f"The project requires {own}. That was dropped, for torch {record.torch}.")

@@ -23,7 +23,7 @@ class Workshop:
     def __init__(self, folder, toolchain, environment):
         self.folder, self.toolchain, self.environment = folder, toolchain, environment
         self.said, self._count = [], 0
-        self.patchelf = provision_wheel_tools(environment, print) / "patchelf"
+        self.patchelf = provision_wheel_tools(environment) / "patchelf"
 
     def new_folder(self):
         self._count += 1
@@ -68,7 +68,6 @@ class Workshop:
             choices=choices or {},
             host=self.toolchain.host,
             env=self.environment,
-            say=self.said.append,
         )
 
     def install(self, wheel):

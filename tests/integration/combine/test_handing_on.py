@@ -104,9 +104,7 @@ def test_test_gpu_runs_the_build_that_this_torch_takes(dist, tmp_path, monkeypat
     add_arguments(parser)
     options = parser.parse_args(["--system", "--wheels", str(dist.folder / "combined")])
     env = Environment({"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path / "site")})
-    outcome = run_gpu_tests(
-        tmp_path / "project", options, test_args=(), test_requires=(), env=env, say=said.append
-    )
+    outcome = run_gpu_tests(tmp_path / "project", options, test_args=(), test_requires=(), env=env)
     assert [each.counts["passed"] for each in outcome.results] == [1]
     assert "[cu130.torch2.14]: torch 2.11.0+cu130 does not take this build" in said[-1]
 

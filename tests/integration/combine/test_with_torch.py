@@ -62,9 +62,7 @@ def test_from_nox_sessions_to_a_release(project, cli, environment, shop):
     (wheel,) = (root / "dist/combined").iterdir()
     site, python = shop.install(wheel), Release(*sys.version_info[:2])
     for minor, cuda in ((10, Release(12, 8)), (11, Release(13, 0))):
-        env = provision_python_env(
-            python, TorchSource(f"2.{minor}.0"), cuda, [], environment, print
-        )
+        env = provision_python_env(python, TorchSource(f"2.{minor}.0"), cuda, [], environment)
         code = "import light, torch; print(torch.ops.light.built_for())"
         assert process.capture([env.python, "-c", code], env={}, cwd=site).stdout == f"{minor}\n"
     cli("verify", wheel, "--torch", env.torch.library_dir.parent, "--load", env.python)

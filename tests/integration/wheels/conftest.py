@@ -88,14 +88,14 @@ class Workshop:
 
     def repair(self, wheel, **changes):
         options = {
-            "tools": provision_wheel_tools(self.env, print),
+            "tools": provision_wheel_tools(self.env),
             "strip": next(self.toolchain.host.bin_dir.glob("*strip")),
             "platform": PLATFORM,
             "library_dirs": self.toolchain.toolkit.library_dirs,
             "exclude": (),
         }
         self.out_dir = self.path("out")
-        return repair(wheel, self.out_dir, **options | changes, env=self.env, say=print)
+        return repair(wheel, self.out_dir, **options | changes, env=self.env)
 
     def stamp(self, wheel, guarding=None, **changes):
         record = dataclasses.replace(RECORD, **changes)

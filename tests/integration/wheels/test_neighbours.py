@@ -50,7 +50,7 @@ def site(tmp_path):
 
 def offered(wheel, site, say=print):
     with read_contents(wheel) as contents:
-        return libraries_of_requirements(contents, [site], PYTHON, say)
+        return libraries_of_requirements(contents, [site], PYTHON)
 
 
 @pytest.mark.parametrize("path", ["pkg/lib/libhelper.so.1", "../../libhelper.so.1"])

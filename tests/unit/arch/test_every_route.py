@@ -36,7 +36,7 @@ def in_a_cell(root, text, patch):
 def with_pip(root, text, patch):
     patch(installed_compilers, "nvcc_archs", lambda *_: None)
     env = Environment({"TORCH_CUDA_ARCH_LIST": text})
-    return installed_compilers.requested_archs(TOOLKIT, env, print, config=load_config(root))
+    return installed_compilers.requested_archs(TOOLKIT, env, config=load_config(root))
 
 
 def with_warm(root, text, patch):

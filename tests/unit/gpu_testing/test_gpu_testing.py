@@ -86,7 +86,6 @@ def gate(project, said):
             test_args=test_args,
             test_requires=["einops"],
             env=Environment(variables),
-            say=said.append,
             **more,
         )
 

@@ -30,7 +30,7 @@ def shelf(tmp_path, monkeypatch):
 
 
 def read(source, name="setup.py"):
-    with opened(str(source), Environment.current(), print) as found:
+    with opened(str(source), Environment.current()) as found:
         text = (found.folder / name).read_text()
     assert not found.folder.exists()
     return text

@@ -65,14 +65,14 @@ def test_an_environment_without_torch_is_refused(tmp_path, env):
 def test_the_cell_follows_the_torch_that_is_there(tmp_path, env, target):
     (tmp_path / "setup.py").write_text("")
     project = Project.at(tmp_path)
-    cell = cell_for(target, project, "8.6", env, print)
+    cell = cell_for(target, project, "8.6", env)
     assert (cell.torch.version, cell.cuda, str(cell.archs)) == (NIGHTLY, (12, 4), "8.6")
     with pytest.raises(ArchError, match="No GPU is visible"):
-        cell_for(target, project, None, env, print)
+        cell_for(target, project, None, env)
     for cuda, said in ((None, "without CUDA"), (Release(11, 8), "--system")):
         other = dataclasses.replace(target, torch=dataclasses.replace(target.torch, cuda=cuda))
         with pytest.raises(ToolchainError, match=said):
-            cell_for(other, project, "8.6", env, print)
+            cell_for(other, project, "8.6", env)
 
 
 @pytest.mark.parametrize(("needs", "vision"), [("vision", "1"), ("vision>=2", "2")])

@@ -11,5 +11,5 @@ def test_a_kernel_offers_its_own_way_to_download_a_compiler(tmp_path):
     with pytest.raises(ToolchainError, match=r"set CXX\. `kernelwright build` installs"):
         find_host_compiler(env)
     with pytest.raises(ToolchainError, match=r"set CXX\. To have kernelwright download") as raised:
-        compilers_for([], env, print, print)
+        compilers_for([], env, print)
     assert "kernelwright build" not in raised.value.advice

@@ -6,6 +6,7 @@ import pytest
 
 from kernelwright.launcher.adjust import archs_in, with_archs
 from kernelwright.launcher.command_line import read_nvcc
+from kernelwright.launcher.events import SpecificArchs
 from kernelwright.launcher.journal import Journal
 from kernelwright.record import BuildRecord
 from kernelwright.verify.report import Expectations
@@ -31,7 +32,7 @@ def overridden(folder, command, archs):
 )
 def test_a_specific_target_stays(tmp_path, own, asked, built, specific):
     assert str(archs_in(overridden(tmp_path, f"-c k.cu {own}", asked))) == built
-    assert [each["archs"] for each in Journal(tmp_path).events("specific")] == specific
+    assert [each["archs"] for each in Journal(tmp_path).events(SpecificArchs)] == specific
 
 
 def test_a_compile_spells_dlto_as_a_code_and_a_link_keeps_it(tmp_path):

@@ -82,9 +82,9 @@ def test_what_is_in_use_stays_and_the_excess_is_said(use, home):
     with using_installs():
         use("2.11.0", "3M")
         assert "more than KERNELWRIGHT_HOME_SIZE" in use("2.12.0", "3M")
-        prune_home(home, 0, print)
+        prune_home(home, 0)
         assert torches(home) == ["2.11", "2.12"]
-    assert prune_home(home, 0, print) > 4 * MIB
+    assert prune_home(home, 0) > 4 * MIB
     assert contents.home_space(home).total < MIB / 10
 
 

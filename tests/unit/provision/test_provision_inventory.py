@@ -50,13 +50,13 @@ def fill(slot, kind):
 )
 def test_any_lost_file_causes_a_new_install(slot, kind, lost, has_inventory):
     if has_inventory:
-        slot.ensure(lambda: fill(slot, kind), print)
+        slot.ensure(lambda: fill(slot, kind))
     else:
         marker = {"format": 1, "contents": fill(slot, kind)}
         write_json(slot.folder / "kernelwright-install.json", marker)
     assert slot.ensure(pytest.fail, pytest.fail) == KINDS[kind][1]
     (slot.folder / lost).unlink()
-    slot.ensure(lambda: fill(slot, kind), print)
+    slot.ensure(lambda: fill(slot, kind))
     assert (slot.folder / lost).exists()
 
 
@@ -65,7 +65,7 @@ def test_a_lost_folder_is_named_but_byte_code_may_go(slot):
         write_atomically(slot.folder / "lib/__pycache__/a.pyc", "")
         return fill(slot, "conda")
 
-    slot.ensure(install, print)
+    slot.ensure(install)
     shutil.rmtree(slot.folder / "lib/__pycache__")
     slot.ensure(pytest.fail, pytest.fail)
     shutil.rmtree(slot.folder / "include")
@@ -78,7 +78,7 @@ def test_a_users_folder_is_refused_every_time(slot):
     write_atomically(slot.folder / "thesis.tex", "mine")
     for _ in range(2):
         with pytest.raises(InputError, match=r"thesis\.tex"):
-            slot.ensure(pytest.fail, print)
+            slot.ensure(pytest.fail)
     assert (slot.folder / "thesis.tex").read_text() == "mine"
 
 

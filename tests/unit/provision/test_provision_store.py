@@ -18,16 +18,16 @@ def fill(slot, contents):
 
 
 def test_an_install_is_reused_until_its_program_is_gone(slot):
-    assert slot.ensure(lambda: fill(slot, [1]), print) == [1]
-    assert slot.ensure(lambda: fill(slot, [2]), print) == [1]
+    assert slot.ensure(lambda: fill(slot, [1])) == [1]
+    assert slot.ensure(lambda: fill(slot, [2])) == [1]
     (slot.folder / "program").unlink()
-    assert slot.ensure(lambda: fill(slot, [3]), print) == [3]
+    assert slot.ensure(lambda: fill(slot, [3])) == [3]
 
 
 def test_what_a_killed_install_left_is_cleared(slot):
     fill(slot, None)
     (slot.folder / "half").touch()
-    assert slot.ensure(lambda: fill(slot, ["whole"]), print) == ["whole"]
+    assert slot.ensure(lambda: fill(slot, ["whole"])) == ["whole"]
     assert not (slot.folder / "half").exists()
 
 
@@ -37,13 +37,13 @@ def test_a_failed_install_leaves_nothing(slot):
         raise OSError(28, "No space left on device")
 
     with pytest.raises(ProvisionError, match=r"(?s)No space left.*KERNELWRIGHT_HOME"):
-        slot.ensure(install, print)
+        slot.ensure(install)
     assert not slot.folder.exists()
 
 
 def test_a_second_caller_waits_and_does_not_install(slot, monkeypatch):
     waiting, results = threading.Event(), []
-    second = threading.Thread(target=lambda: results.append(slot.ensure(lambda: ["second"], print)))
+    second = threading.Thread(target=lambda: results.append(slot.ensure(lambda: ["second"])))
 
     monkeypatch.setattr("kernelwright.files._PATIENCE_SECONDS", 0.05)
     monkeypatch.setattr("kernelwright.files._name_holder", lambda path: waiting.set())
@@ -53,6 +53,6 @@ def test_a_second_caller_waits_and_does_not_install(slot, monkeypatch):
         assert waiting.wait(60)
         return fill(slot, ["first"])
 
-    slot.ensure(install, print)
+    slot.ensure(install)
     second.join()
     assert results == [["first"]]

@@ -29,7 +29,7 @@ def test_the_labelled_build_is_installed(env_with, is_locked):
         wanted = [requirement_of(source), "numpy"]
         entries = uv.resolve(wanted, PYTHON, env, *uv.index_options(source.index))
         pins = Pins(torch=list(map(package_in_pylock, entries)))
-    torch, packages = provision_torch(PYTHON, source, env, print, pins)
+    torch, packages = provision_torch(PYTHON, source, env, pins)
     assert torch.cuda == Release(12, 8)
     assert packages == ["numpy==2.0", "torch==2.11.0+cu128"]
 

@@ -9,12 +9,12 @@ import json
 import re
 import shutil
 import urllib.parse
-from collections.abc import Callable
 
 from kernelwright import process
 from kernelwright.environment import Environment
 from kernelwright.errors import CommandError, InputError
 from kernelwright.launcher.settings import Settings
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 
 VARIABLE = "KERNELWRIGHT_SCCACHE"
@@ -26,7 +26,7 @@ _START_SECONDS = 30
 _REDIS_PORT = 6379
 
 
-def with_sccache(settings: Settings, env: Environment, say: Callable[[str], object]) -> Settings:
+def with_sccache(settings: Settings, env: Environment) -> Settings:
     """Return the settings with sccache switched on, if the user asked for it and it starts.
 
     The server is started here, as one that a step started would inherit that step's folders.

@@ -7,18 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from kernelwright.launcher.budget import budget_folder
 from kernelwright.launcher.cache.store import Store
 from kernelwright.process_table import all_processes, describe, locked_files
+from kernelwright.reporting import reporting_here, say
 
 _LOOK_EVERY_SECONDS = 3.0
 
 
 @contextlib.contextmanager
-def naming_suspended_builds(cache_dir: Path, say: Callable[[str], object]) -> Iterator[None]:
+def naming_suspended_builds(cache_dir: Path) -> Iterator[None]:
     """While the block runs, name each suspended process that holds cores or a cache entry."""
     folders = {budget_folder().resolve(), Store(cache_dir).locks.resolve()}
     finished = threading.Event()
@@ -30,7 +31,7 @@ def naming_suspended_builds(cache_dir: Path, say: Callable[[str], object]) -> It
                 say(f"Waiting for cores or cache entries held by {holder}. Resume or end it.")
                 named.add(holder)
 
-    watcher = threading.Thread(target=watch, daemon=True)
+    watcher = threading.Thread(target=reporting_here(watch), daemon=True)
     watcher.start()
     try:
         yield

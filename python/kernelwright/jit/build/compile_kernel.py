@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,6 @@ from typing import Any
 from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
-from kernelwright.builder.installed_compilers import Say
 from kernelwright.builder.launcher_setup import BuildContext, Compilers
 from kernelwright.builder.library import Library
 from kernelwright.builder.local_build import Collect, LocalBuild
@@ -34,9 +32,11 @@ from kernelwright.jit.kernel import Kernel
 from kernelwright.jit.routes import COMPILE, Found, Search
 from kernelwright.jit.stamp import read_stamp
 from kernelwright.launcher.cache.store import Store
+from kernelwright.launcher.events import Compile
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.work_folders import BUILD_FOLDER
 from kernelwright.ownership import scratch_folder
+from kernelwright.reporting import notify, reporting_to, to_nowhere
 from kernelwright.toolchain.cuda import nvcc_archs
 
 FORBID_VARIABLE = "KERNELWRIGHT_NO_COMPILE"
@@ -50,12 +50,6 @@ class CompileError(BuildError, RuntimeError):
 
 class NotForTheseGpusError(ArchError):
     """A kernel's own limit leaves none of the requested archs."""
-
-
-def notify(line: str) -> None:
-    """Print a line that even a quiet caller gets."""
-    sys.stderr.write(f"kernelwright: {line}\n")
-    sys.stderr.flush()
 
 
 def compile_and_open(search: Search, verbose: bool) -> tuple[Any, Found]:
@@ -92,15 +86,15 @@ def compile_unless_cached(
 
 def _build_into_cache(search: Search, request: ArchRequest, env: Environment, verbose: bool) -> str:
     """Compile the kernel in a private folder, and return the library's path in the cache."""
-    spec, say = search.spec, notify if verbose else lambda line: None
-    with _private_folder(env) as folder:
-        compilers = _compilers(search, env, say, probe=False)
+    spec = search.spec
+    with reporting_to(notify if verbose else to_nowhere), _private_folder(env) as folder:
+        compilers = _compilers(search, env, probe=False)
         archs = _archs(search, request, compilers, env)
         notify(
             f"compiling {spec.full_name}" + (f" for {archs} ({request.origin})" if archs else "")
         )
         context = BuildContext(compilers, archs, folder, Path(spec.root or folder))
-        build = LocalBuild.on_machine(context, _settings_for(spec), env, say)
+        build = LocalBuild.on_machine(context, _settings_for(spec), env)
         fingerprint, outputs = search.sources, dict[str, Path]()
         while True:
             library = library_of(spec, fingerprint, build.context)
@@ -108,7 +102,7 @@ def _build_into_cache(search: Search, request: ArchRequest, env: Environment, ve
                 link_all(build, [library], outputs.update)
             except CompileError:
                 # The probe takes seconds, so it runs only to tell if the compilers are at fault.
-                _compilers(search, env, say, probe=True)
+                _compilers(search, env, probe=True)
                 raise
             # A source that was edited meanwhile must not be kept under its old name.
             if fingerprint == (fingerprint := source_fingerprint.fingerprint(spec)):
@@ -126,8 +120,8 @@ def link_all(build: LocalBuild, libraries: Sequence[Library], collect: Collect) 
     try:
         build.build(libraries, collect)
     except BuildError as error:
-        events = Journal(build.settings.folder).events("compile")
-        lines = next((each["messages"] for each in events if each["status"]), "").splitlines()
+        events = Journal(build.settings.folder).events(Compile)
+        lines = next((each.messages for each in events if each.status), "").splitlines()
         output = ["The compiler's output:", *lines[:_OUTPUT_LINES]] if len(lines) > 1 else []
         raise CompileError("\n".join([error.message, *output]), error.advice) from None
 
@@ -142,9 +136,9 @@ def _settings_for(spec: Kernel) -> Config:
     return Config()
 
 
-def _compilers(search: Search, env: Environment, say: Say, *, probe: bool) -> Compilers:
+def _compilers(search: Search, env: Environment, *, probe: bool) -> Compilers:
     try:
-        return compilers_for([search.spec], env, say, notify, probe=probe)
+        return compilers_for([search.spec], env, probe=probe)
     except ToolchainError as error:
         why = f"{search.spec.full_name} has to be compiled:\n{search.reasons}"
         raise ToolchainError(f"{why}\n{error.message}", error.advice) from None

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright.builder.installed_compilers import (
-    Say,
     installed_compilers,
     installed_torch,
     with_toolkit,
@@ -18,6 +17,7 @@ from kernelwright.cell import Backend
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.jit.kernel import Kernel
+from kernelwright.reporting import notify, reporting_to
 
 # Kernels compile in threads, and before Python 3.12 two must not make first use of this at once.
 sysconfig.get_config_vars()
@@ -25,10 +25,8 @@ sysconfig.get_config_vars()
 PROVISION_VARIABLE = "KERNELWRIGHT_PROVISION"
 
 
-def compilers_for(
-    specs: Sequence[Kernel], env: Environment, say: Say, notify: Say, *, probe: bool = True
-) -> Compilers:
-    """Return the compilers for the kernels. `notify` gets what even a quiet caller is shown.
+def compilers_for(specs: Sequence[Kernel], env: Environment, *, probe: bool = True) -> Compilers:
+    """Return the compilers for the kernels.
 
     Without `probe`, the installed compilers are tried out only if others could replace them.
     """
@@ -42,7 +40,7 @@ def compilers_for(
     try:
         backend: Backend = "cuda" if with_cuda else "cpu"
         probe = probe or bool(may_provision)
-        return installed_compilers(backend, env, say, needs_torch=needs_torch, probe=probe)
+        return installed_compilers(backend, env, needs_torch=needs_torch, probe=probe)
     except ToolchainError as error:
         if needs_torch and not (torch and (torch.cuda or not with_cuda)):
             raise  # no toolkit would help
@@ -52,16 +50,17 @@ def compilers_for(
                 f"{env.home}, set {PROVISION_VARIABLE}=1."
             )
             raise ToolchainError(error.message, f"{error.local_advice} {offer}".strip()) from None
-    return _provisioned(with_cuda, env, notify)
+    with reporting_to(notify):  # Even a quiet caller is told of a download.
+        return _provisioned(with_cuda, env)
 
 
-def _provisioned(with_cuda: bool, env: Environment, say: Say) -> Compilers:
+def _provisioned(with_cuda: bool, env: Environment) -> Compilers:
     from kernelwright.matrix.targets import DEFAULT_TARGET, complete
     from kernelwright.provision.conda.gcc import provision_gcc
     from kernelwright.provision.conda.toolchain import provision_toolchain
 
-    plain = without_toolkit(provision_gcc(env, say)[0])
+    plain = without_toolkit(provision_gcc(env)[0])
     if not with_cuda:
         return plain
     cuda = (plain.torch and plain.torch.cuda) or complete(DEFAULT_TARGET, Path()).cuda
-    return with_toolkit(plain, provision_toolchain(cuda, env, say).toolkit, env)
+    return with_toolkit(plain, provision_toolchain(cuda, env).toolkit, env)

@@ -34,9 +34,9 @@ static cudaError_t cell_gpu_properties(cudaDeviceProp* properties, int index) {
 
 
 def with_cell_gpus(line: CommandLine, settings: Settings) -> CommandLine:
-    """Return the nvcc command, with the pretended GPUs if it compiles CMake's probe in a cell."""
+    """Return the nvcc command, with the pretended GPUs if it compiles CMake's probe."""
     is_probe = [os.path.basename(source) for source in line.sources] == [_PROBE]
-    if not (is_probe and settings.in_cell and settings.archs):
+    if not (is_probe and settings.archs):
         return line
     capabilities = sorted(
         {arch.capability for arch in ArchSet.from_canonical(settings.archs).archs}

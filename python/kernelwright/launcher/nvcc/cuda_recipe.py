@@ -19,6 +19,7 @@ from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Entry
 from kernelwright.launcher.command_line import DEPFILE_OPTIONS, Argument, CommandLine
 from kernelwright.launcher.compiler_identity import CannotSplit, inspect_gcc
+from kernelwright.launcher.events import Cubins
 from kernelwright.launcher.gcc.host_recipe import Made, compile_step, refuse_odd_flags
 from kernelwright.launcher.gcc.host_warnings import warnings_are_errors
 from kernelwright.launcher.gcc.preprocess import Overlay, Preprocessor, Trim
@@ -146,8 +147,8 @@ class _Attempt:
                 runner.abandoned.clear()
         fatbin = self._run(self._tools.fatbinary(self._images))[FATBIN]
         cubins = [image for name, image in self._images.items() if name.endswith(".cubin")]
-        sizes = {"bytes": sum(map(len, cubins)), "line_info": sum(map(line_info_bytes, cubins))}
-        runner.journal.add("cubins", source=runner.source, **sizes)
+        sizes = sum(map(len, cubins)), sum(map(line_info_bytes, cubins))
+        runner.journal.add(Cubins(runner.source, *sizes))
         # Each pass repeats the warnings of the others.
         messages = dict.fromkeys(self._messages[each] for each in sorted(self._messages))
         return Made(with_fatbin(self._host_object, fatbin), "".join([source.messages, *messages]))

@@ -21,6 +21,7 @@ from typing import NamedTuple
 from kernelwright import process
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Entry
+from kernelwright.launcher.events import Unshared
 from kernelwright.launcher.gcc.preprocess import Preprocessor, multiline_raw_strings
 from kernelwright.launcher.nvcc.dialect import Dialect
 from kernelwright.launcher.nvcc.key_text import has_numbered_names, neutral_stub, without_positions
@@ -229,7 +230,7 @@ class KernelReuse:
     def _explain_miss(self, history: Entry) -> None:
         """Note a miss for which only the headers' line numbers can be to blame."""
         if self._has_line_info and history["costly"].decode() == self._own_code():
-            self._runner.journal.add("unshared", source=self._runner.source)
+            self._runner.journal.add(Unshared(self._runner.source))
 
 
 class _Key(NamedTuple):

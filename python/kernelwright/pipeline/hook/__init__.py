@@ -15,12 +15,11 @@ from types import ModuleType
 from typing import Any
 
 from kernelwright.errors import ERROR_EVENT
+from kernelwright.launcher.events import ScriptError
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.pipeline.hook import (
     pretend_gpu,
-    programs,
-    reads,
     setuptools_compiler,
     variable_reads,
 )
@@ -32,16 +31,12 @@ def install() -> None:
     settings = Settings.read(os.environ[CELL_VARIABLE])
     journal = Journal(settings.folder)
     atexit.register(gc.freeze)  # Collecting torch's objects at exit would take most of a second.
-    reads.watch(settings, journal)
     variable_reads.watch(settings, journal)
-    programs.watch(settings, journal)
 
     def note_our_error(event: str, arguments: tuple[Any, ...]) -> None:
         if event == ERROR_EVENT:
             (error,) = arguments
-            journal.add(
-                "error", message=error.message, advice=error.advice, status=error.exit_status
-            )
+            journal.add(ScriptError(error.message, error.advice, error.exit_status, error.code))
 
     sys.addaudithook(note_our_error)
     patches = {

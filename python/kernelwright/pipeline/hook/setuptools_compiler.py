@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelwright.launcher.cache.source_order import expected_seconds
+from kernelwright.launcher.events import Planned
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import Settings
 
@@ -54,7 +55,7 @@ def _announcing_sources(original: Callable[..., None], journal: Journal) -> Call
     def build_extensions(self: Any) -> None:
         self.check_extensions_list(self.extensions)
         sources = [os.path.abspath(path) for each in self.extensions for path in each.sources]
-        journal.add("planned", sources=sources)
+        journal.add(Planned(sources))
         original(self)
 
     return build_extensions

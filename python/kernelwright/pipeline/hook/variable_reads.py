@@ -8,6 +8,7 @@ import sys
 from types import FrameType
 from typing import Any
 
+from kernelwright.launcher.events import UnsetVariables
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import Settings
 
@@ -31,7 +32,7 @@ def watch(settings: Settings, journal: Journal) -> None:
 
     def report() -> None:
         if unset:
-            journal.add("unset", names=sorted(unset))
+            journal.add(UnsetVariables(sorted(unset)))
 
     kind.__getitem__ = noting_look_up
     atexit.register(report)

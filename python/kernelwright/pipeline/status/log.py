@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from kernelwright.pipeline.status.progress import Progress
+from kernelwright.reporting import reporting_here, say, write_line
 
 #: CI services end a job that is silent for some minutes, and people wonder sooner.
 QUIET_SECONDS = 60.0
@@ -15,20 +15,12 @@ QUIET_SECONDS = 60.0
 class CellLog:
     """The log of one cell. An earlier build's file is kept until the first line is written."""
 
-    def __init__(
-        self,
-        cell_id: str,
-        path: Path,
-        show: Callable[[str], None],
-        verbose: bool,
-        *,
-        is_live: bool = False,
-    ) -> None:
+    def __init__(self, cell_id: str, path: Path, verbose: bool, *, is_live: bool = False) -> None:
         """`is_live` says that a display follows `progress`, so that steps need no lines."""
         self.path = path
         self.progress = Progress(cell_id)
         self.hints: list[str] = []
-        self._show, self._verbose, self._is_live = show, verbose, is_live
+        self._show, self._verbose, self._is_live = reporting_here(say), verbose, is_live
         self._started = False
         self._last_shown = time.monotonic()
 
@@ -65,5 +57,5 @@ class CellLog:
     def _write(self, line: str) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         mode, self._started = "a" if self._started else "w", True
-        with self.path.open(mode, encoding="utf-8", errors="surrogateescape") as file:
-            print(line, file=file)
+        with self.path.open(mode, encoding="utf-8") as file:
+            write_line(line, file)

@@ -7,7 +7,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from kernelwright.launcher.journal import Event, Journal
+from kernelwright.launcher.events import Compile, Planned
+from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.status.log import CellLog
 
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
@@ -35,10 +36,10 @@ class SourceCounter:
     def update(self) -> None:
         """Count and log what the journal has gained since the last call."""
         # A source is announced before it is compiled, so the compiles are read first.
-        events = self._journal.events("compile")
-        planned = [path for each in self._journal.events("planned") for path in each["sources"]]
+        events = self._journal.events(Compile)
+        planned = [path for each in self._journal.events(Planned) for path in each.sources]
         for event in events[self._events_seen :]:
-            if event["sources"] and not event["status"]:
+            if event.sources and not event.status:
                 self._log_compile(event, planned)
         self._events_seen = len(events)
 
@@ -55,16 +56,16 @@ class SourceCounter:
     def _total(self, planned: list[str]) -> int:
         return max(len(planned), self._compiled) if planned else 0
 
-    def _log_compile(self, event: Event, planned: list[str]) -> None:
-        sources = [os.path.normpath(each) for each in event["sources"]]
+    def _log_compile(self, event: Compile, planned: list[str]) -> None:
+        sources = [os.path.normpath(each) for each in event.sources]
         names = ", ".join(os.path.relpath(each, self._project) for each in sources)
-        reason = f" ({event['why']})" if event["why"] else ""
-        self._log.detail(f"{names}: {event['how']}{reason}".replace(f"{self._project}/", ""))
+        reason = f" ({event.why})" if event.why else ""
+        self._log.detail(f"{names}: {event.how}{reason}".replace(f"{self._project}/", ""))
         if sources[0] not in self._own_files and sources[0] not in planned:
             return  # It is a build system's probe of the compiler.
         self._compiled += len(sources)
-        verb = "Reused" if event["how"] == "cached" else "Compiled"
+        verb = "Reused" if event.how == "cached" else "Compiled"
         count = f" ({self._compiled} of {self._total(planned)})" if planned else ""
         self._log.step(f"{verb} {names}{count}")
-        if "checked" in event:
-            self._log.say(f"{names}: {event['checked']}")
+        if event.checked:
+            self._log.say(f"{names}: {event.checked}")

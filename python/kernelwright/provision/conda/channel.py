@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import platform
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +14,7 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.provision.home.in_use import using_downloads
-from kernelwright.provision.install_dir import InstallDir, Say
+from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, CondaPackage, Pins, Prefixes
 from kernelwright.versions import Release
 
@@ -63,7 +62,7 @@ class CondaInstall(NamedTuple):
         recipe = [*self.recipe, *map(repr, pins.prefixes(self.stem.name).items())]
         return InstallDir.named(env.home / self.stem, recipe, self.description, self.essential)
 
-    def ensure(self, env: Environment, pins: Pins, say: Say) -> tuple[Path, list[CondaPackage]]:
+    def ensure(self, env: Environment, pins: Pins) -> tuple[Path, list[CondaPackage]]:
         """Install the tool unless it is there, and return its prefix and its packages."""
         directory = self.directory(env, pins)
         prefix = directory.folder
@@ -75,7 +74,7 @@ class CondaInstall(NamedTuple):
             found = pinned or self.choose(lambda specs, part: install(specs, prefix / part, env))
             return self.finish(prefix, found)
 
-        return prefix, [CondaPackage(*row) for row in directory.ensure(install_all, say, env)]
+        return prefix, [CondaPackage(*row) for row in directory.ensure(install_all, env)]
 
 
 def _install_exactly(packages: list[CondaPackage], prefix: Path, env: Environment) -> None:
@@ -112,19 +111,19 @@ def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list
     wanted = ", ".join(specs)
     if answer["error"] == "stalled":
         raise ProvisionError(
-            without_passwords(f"The conda channel {channel} timed out: {answer['message']}."),
+            (f"The conda channel {channel} timed out: {answer['message']}."),
             f"Check the network and any mirror or proxy, or set {_CHANNEL_VARIABLE} to another "
             f"mirror. To wait longer, set {_TIMEOUT_VARIABLE} to a number of seconds.",
         )
     if answer["error"] == "SolverError":
         cause = answer["message"].partition("\n")[0]  # the rest lists every other version
         raise UnavailableError(
-            without_passwords(f"{channel} can't supply {wanted}.\n{cause}"),
+            (f"{channel} can't supply {wanted}.\n{cause}"),
             "Choose a version that it has, or build with an installed one in system mode.",
-            without_passwords(cause),
+            (cause),
         )
     raise ProvisionError(
-        without_passwords(f"Could not install {wanted} from {channel}: {answer['message']}"),
+        (f"Could not install {wanted} from {channel}: {answer['message']}"),
         f"Check the network and the free space in {env.home}. "
         f"To use a mirror of conda-forge, set {_CHANNEL_VARIABLE} to its URL or folder.",
     )
@@ -153,10 +152,6 @@ def _require_glibc() -> None:
             f"The toolchains need glibc {needed} or newer, and this machine has {found}.",
             "Build on a newer system or in a container, or use system mode.",
         )
-
-
-def without_passwords(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]+@|(?<=/t/)[^/\s]+", "***", text)
 
 
 def _ask_worker(env: Environment, **request: object) -> Any:

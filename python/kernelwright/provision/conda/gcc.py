@@ -10,7 +10,6 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.files import is_plain, link, write_atomically
 from kernelwright.provision.conda.channel import CondaInstall, subdir
-from kernelwright.provision.install_dir import Say
 from kernelwright.provision.pins import UNLOCKED, CondaPackage, Pins, Prefixes
 from kernelwright.toolchain.host import HostCompiler
 
@@ -35,10 +34,10 @@ def gcc_install() -> CondaInstall:
 
 
 def provision_gcc(
-    env: Environment, say: Say, pins: Pins = UNLOCKED
+    env: Environment, pins: Pins = UNLOCKED
 ) -> tuple[HostCompiler, list[CondaPackage]]:
     """Install GCC unless it is there, and return it with its packages."""
-    prefix, packages = gcc_install().ensure(env, pins, say)
+    prefix, packages = gcc_install().ensure(env, pins)
     version = next(each.version for each in packages if each.name.startswith("gxx_impl"))
     bin_dir = prefix / _PLAIN_NAMES
     host = HostCompiler(

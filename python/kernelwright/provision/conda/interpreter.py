@@ -12,7 +12,6 @@ from kernelwright import process
 from kernelwright.environment import Environment
 from kernelwright.errors import CommandError
 from kernelwright.provision.conda.channel import CondaInstall, subdir
-from kernelwright.provision.install_dir import Say
 from kernelwright.provision.pins import Pins
 from kernelwright.toolchain.toolkit import is_program
 from kernelwright.versions import FreeThreaded, Release, abi_tag
@@ -24,21 +23,21 @@ print(json.dumps([kind, sys._base_executable, sysconfig.get_path("include")]))
 """
 
 
-def provision_interpreter(python: Release, env: Environment, say: Say, pins: Pins) -> Path:
+def provision_interpreter(python: Release, env: Environment, pins: Pins) -> Path:
     """Return an interpreter of this version, installing one if need be."""
     # An installed one would bring its own headers and compiler flags into a locked build.
     if not pins.is_locked and (installed := find_interpreter(python, env)):
         return installed
     install = interpreter_install(python)
-    prefix, _ = install.ensure(env, pins, say)
+    prefix, _ = install.ensure(env, pins)
     return prefix / install.essential
 
 
-def repair_interpreter(python: Release, env: Environment, say: Say, pins: Pins) -> None:
+def repair_interpreter(python: Release, env: Environment, pins: Pins) -> None:
     """Install our own Python again if it is half deleted, as environments may rest on it."""
     install = interpreter_install(python)
     if install.directory(env, pins).folder.exists():
-        install.ensure(env, pins, say)
+        install.ensure(env, pins)
 
 
 def interpreter_install(python: Release) -> CondaInstall:

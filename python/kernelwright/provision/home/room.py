@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from kernelwright.ownership import ForeignFilesError, remove_recognised
 from kernelwright.provision.completeness import INSTALL_MARKER
 from kernelwright.provision.home import contents
 from kernelwright.provision.home.in_use import unless_in_use, use_lock_of
+from kernelwright.reporting import say
 from kernelwright.text import size_text
 
 SIZE_VARIABLE = "KERNELWRIGHT_HOME_SIZE"
@@ -35,7 +36,7 @@ def uv_variables(env: Environment) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def room_for(folder: Path, env: Environment | None, say: Callable[[str], None]) -> Iterator[None]:
+def room_for(folder: Path, env: Environment | None) -> Iterator[None]:
     """Make room before the block installs `folder`, and again once its true size is known.
 
     In a capped home, installs take turns, so that no two count on the same room.
@@ -47,26 +48,26 @@ def room_for(folder: Path, env: Environment | None, say: Callable[[str], None]) 
     with locked(env.home / "room.lock"):
         token = _is_installing.set(True)
         try:
-            shrink(env.home, cap - _expected_size(folder, env.home), say)
+            shrink(env.home, cap - _expected_size(folder, env.home))
             yield
-            size = shrink(env.home, cap, say)
+            size = shrink(env.home, cap)
         finally:
             _is_installing.reset(token)
     if size > cap:
         say(f"{size_text(size)} are in use, which is more than {SIZE_VARIABLE}, {size_text(cap)}.")
 
 
-def prune_home(home: Path, cap: int, say: Callable[[str], None]) -> int:
+def prune_home(home: Path, cap: int) -> int:
     """Shrink the home to `cap`, giving up even the lists of packages. Returns the bytes freed."""
     before = contents.home_space(home)
     if before.total <= cap:
         return 0
-    if shrink(home, cap, say) > cap:
+    if shrink(home, cap) > cap:
         _remove_lists(home)
     return max(0, before.own - contents.home_space(home).own)
 
 
-def shrink(home: Path, size: int, say: Callable[[str], None]) -> int:
+def shrink(home: Path, size: int) -> int:
     """Remove what nobody uses until the home is within `size`, and return its size then."""
     if (total := contents.home_space(home).total) <= size:
         return total

@@ -13,7 +13,7 @@ from packaging.version import Version
 from kernelwright.compat import applies
 from kernelwright.data import table
 from kernelwright.errors import InputError
-from kernelwright.provision.install_dir import Say
+from kernelwright.reporting import say
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
 
@@ -36,11 +36,11 @@ def parse_requirements(texts: Iterable[str], python: Release) -> list[Requiremen
 
 
 def with_build_tools(
-    wanted: Sequence[Requirement], python: Release, torch: TorchInstall | None, say: Say
+    wanted: Sequence[Requirement], python: Release, torch: TorchInstall | None
 ) -> list[str]:
     """Add our pinned build tools to `wanted`. A pin gives way where the project rules it out."""
     floor = _oldest_setuptools(torch, python)
-    kept = [each for each in wanted if _is_kept(each, floor, torch, say)]
+    kept = [each for each in wanted if _is_kept(each, floor, torch)]
     kept.append(Requirement(f"setuptools>={floor}"))
     pins = {pin.name: pin for pin in parse_requirements(table("pins")["build_tools"], python)}
     # What a pin already satisfies is left out, so that more projects share an environment.
@@ -51,7 +51,7 @@ def with_build_tools(
     return sorted({*map(str, rest), *map(str, pins.values())})
 
 
-def _is_kept(wanted: Requirement, floor: Version, torch: TorchInstall | None, say: Say) -> bool:
+def _is_kept(wanted: Requirement, floor: Version, torch: TorchInstall | None) -> bool:
     if wanted.name == "torch" and torch:
         if wanted.url or not wanted.specifier.contains(torch.version, prereleases=True):
             say(f"The project asks for {wanted}; using this cell's torch {torch.version} instead")

@@ -19,7 +19,6 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import write_atomically
-from kernelwright.provision.conda.channel import without_passwords
 from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.home.in_use import using_downloads
 from kernelwright.provision.home.room import uv_variables
@@ -113,7 +112,7 @@ def target_options(python: Release, env: Environment) -> list[str]:
     interpreter = Path(sys.executable)
     if isinstance(python, FreeThreaded) != isinstance(running_python(), FreeThreaded):
         # uv has no option for the GIL, and asks the interpreter.
-        interpreter = provision_interpreter(python, env, lambda line: None, UNLOCKED)
+        interpreter = provision_interpreter(python, env, UNLOCKED)
     return [f"--python={interpreter}", version, f"--python-platform={system}"]
 
 
@@ -185,4 +184,4 @@ def run(arguments: process.Command, goal: str, env: Environment, advice: str = _
     if done.status:
         tail = "\n".join(done.output.strip().splitlines()[-20:])
         kind = NoSuchWheelError if "No solution found" in done.stderr else ProvisionError
-        raise kind(without_passwords(f"uv could not {goal}:\n{tail}"), advice)
+        raise kind((f"uv could not {goal}:\n{tail}"), advice)

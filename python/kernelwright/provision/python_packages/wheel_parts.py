@@ -13,11 +13,11 @@ from typing import IO, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from kernelwright.environment import Environment
-from kernelwright.provision.install_dir import Say
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.http_reads import HttpReader
 from kernelwright.provision.python_packages.index_settings import reader_for
 from kernelwright.provision.python_packages.remote_zip import RemoteFile
+from kernelwright.reporting import say
 from kernelwright.versions import Release
 
 _ONLY_WHEELS = "--only-binary=:all:"
@@ -47,7 +47,7 @@ def locate(
 
 
 def fetch_files(
-    wheel: Located, is_wanted: Callable[[str], object], folder: Path, env: Environment, say: Say
+    wheel: Located, is_wanted: Callable[[str], object], folder: Path, env: Environment
 ) -> None:
     """Extract the wanted files into `folder`, by range requests or else from the whole wheel."""
     reader = reader_for(wheel.index_url, env)

@@ -8,12 +8,12 @@ from pathlib import Path
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.provision.conda import channel
-from kernelwright.provision.install_dir import InstallDir, Say
+from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_packages import uv
 
 
-def provision_wheel_tools(env: Environment, say: Say, pins: Pins = UNLOCKED) -> Path:
+def provision_wheel_tools(env: Environment, pins: Pins = UNLOCKED) -> Path:
     """Install both programs if need be, and return their folder. auditwheel needs it on PATH."""
     directory, tools = wheel_tools_dir(env, pins), table("pins")["wheel_tools"]
 
@@ -27,7 +27,7 @@ def provision_wheel_tools(env: Environment, say: Say, pins: Pins = UNLOCKED) -> 
             "--compile-bytecode",
         )
 
-    directory.ensure(install, say, env)
+    directory.ensure(install, env)
     return directory.folder / "bin"
 
 

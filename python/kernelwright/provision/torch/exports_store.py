@@ -20,7 +20,6 @@ from kernelwright.errors import ProvisionError
 from kernelwright.files import digest, locked, read_json, write_json
 from kernelwright.matrix.torch_builds import with_index
 from kernelwright.provision.home.in_use import hold, using_installs
-from kernelwright.provision.install_dir import Say
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.python_packages.uv import NoSuchWheelError
 from kernelwright.provision.python_packages.wheel_parts import Located, fetch_files, locate
@@ -30,6 +29,7 @@ from kernelwright.provision.torch.full_install import (
     source_identity,
     torch_dir,
 )
+from kernelwright.reporting import say
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.versions import Release, known_torches
 
@@ -47,7 +47,7 @@ def exports_of(torch: TorchInstall) -> TorchExports:
 
 
 def provision_exports(
-    source: TorchSource, python: Release | None, env: Environment, say: Say
+    source: TorchSource, python: Release | None, env: Environment
 ) -> TorchExports:
     """Return the symbols that this torch exports, downloading its libraries once if need be.
 
@@ -60,7 +60,7 @@ def provision_exports(
         if known := TorchExports.load(file):
             return known
         pythons = _pythons(python, "newest", source.release)
-        found = _of_installed(source, pythons, env) or _download(source, pythons, env, say)
+        found = _of_installed(source, pythons, env) or _download(source, pythons, env)
         with contextlib.suppress(OSError):
             found.save(file)
         return found
@@ -110,9 +110,7 @@ def _of_installed(
     return None
 
 
-def _download(
-    source: TorchSource, pythons: Sequence[Release], env: Environment, say: Say
-) -> TorchExports:
+def _download(source: TorchSource, pythons: Sequence[Release], env: Environment) -> TorchExports:
     if source.wheel:
         wheel = Located("torch", source.version, source.wheel.absolute().as_uri(), pythons[0], None)
     else:
@@ -121,7 +119,7 @@ def _download(
     env.home.mkdir(parents=True, exist_ok=True)
     # A gigabyte, for which a temporary folder in memory may have no room.
     with tempfile.TemporaryDirectory(prefix=".torch-", dir=env.home) as name:
-        fetch_files(wheel, _tells_of_exports, Path(name), env, say)
+        fetch_files(wheel, _tells_of_exports, Path(name), env)
         torch = find_torch([Path(name)])
         found = exports_of(torch) if torch else None
     if not found or not found.libraries:

@@ -10,9 +10,10 @@ from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
 from kernelwright.provision.conda import channel
 from kernelwright.provision.conda.interpreter import provision_interpreter
-from kernelwright.provision.install_dir import InstallDir, Say
+from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_packages import uv
+from kernelwright.reporting import say
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.versions import Release, known_torches
 
@@ -28,7 +29,7 @@ def torch_dir(python: Release, source: TorchSource, env: Environment, pins: Pins
 
 def place_of(source: TorchSource) -> str:
     """Say where a torch comes from, for a message."""
-    return channel.without_passwords(str(source.wheel or source.index or "the package index"))
+    return str(source.wheel or source.index or "the package index")
 
 
 def source_identity(source: TorchSource) -> list[str]:
@@ -43,19 +44,19 @@ def installed_torch(python: Release, source: TorchSource, env: Environment) -> T
 
 
 def provision_torch(
-    python: Release, source: TorchSource, env: Environment, say: Say, pins: Pins
+    python: Release, source: TorchSource, env: Environment, pins: Pins
 ) -> tuple[TorchInstall, list[str]]:
     """Install the whole torch if need be, and return it with name==version of its packages."""
     directory = torch_dir(python, source, env, pins)
 
     def install() -> tuple[str, ...]:
-        interpreter = provision_interpreter(python, env, say, pins)
+        interpreter = provision_interpreter(python, env, pins)
         wanted, options = [requirement_of(source), "numpy"], uv.index_options(source.index)
         packages = uv.create_venv(directory.folder, interpreter, wanted, pins.torch, env, *options)
         _check_import(directory, env)
         return packages
 
-    packages = directory.ensure(install, say, env)
+    packages = directory.ensure(install, env)
     return require_torch(uv.site_dir(directory.folder), directory), packages
 
 
@@ -69,7 +70,7 @@ def require_torch(site_dir: Path, directory: InstallDir) -> TorchInstall:
     return torch
 
 
-def check_cuda(torch: TorchInstall, cuda: Release, say: Say) -> None:
+def check_cuda(torch: TorchInstall, cuda: Release) -> None:
     """Refuse a torch that was built for another CUDA major, and warn of another minor."""
     if torch.cuda is None or torch.cuda.major != cuda.major:
         built = f"CUDA {torch.cuda}" if torch.cuda else "no CUDA"

@@ -13,7 +13,7 @@ from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
 from kernelwright.ownership import scratch_folder
-from kernelwright.provision.install_dir import InstallDir, Say
+from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.wheel_parts import fetch_files, locate
 from kernelwright.provision.torch.exports_store import provision_exports
@@ -23,6 +23,7 @@ from kernelwright.provision.torch.full_install import (
     requirement_of,
     source_identity,
 )
+from kernelwright.reporting import reporting_here
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
@@ -48,7 +49,7 @@ def headers_dir(source: TorchSource, env: Environment) -> InstallDir:
 
 
 def provision_headers(
-    python: Release, source: TorchSource, host: HostCompiler, env: Environment, say: Say
+    python: Release, source: TorchSource, host: HostCompiler, env: Environment
 ) -> tuple[TorchInstall, list[str]]:
     """Install torch's headers and link stubs, laid out as in site-packages, for every Python."""
     directory = headers_dir(source, env)
@@ -57,16 +58,16 @@ def provision_headers(
         found = locate(requirement_of(source), python, source.index, env)
         wheels = [each for each in found if each.name == "torch" or each.name.startswith("nvidia-")]
         fetch = functools.partial(
-            fetch_files, is_wanted=_WANTED.fullmatch, folder=directory.folder, env=env, say=say
+            fetch_files, is_wanted=_WANTED.fullmatch, folder=directory.folder, env=env
         )
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
-            list(pool.map(fetch, wheels))
+            list(pool.map(reporting_here(fetch), wheels))
         write_atomically(directory.folder / "torch/__init__.py", _NO_IMPORT)
-        exports = provision_exports(source, python, env, say)
+        exports = provision_exports(source, python, env)
         write_stubs(exports, directory.folder / "torch/lib", host, env)
         return uv.installed_packages([directory.folder])
 
-    packages = directory.ensure(install, say, env)
+    packages = directory.ensure(install, env)
     return require_torch(directory.folder, directory), packages
 
 

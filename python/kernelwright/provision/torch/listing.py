@@ -19,7 +19,6 @@ from packaging.version import Version
 
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
-from kernelwright.provision.conda.channel import without_passwords
 from kernelwright.provision.python_packages.http_reads import HttpReader
 from kernelwright.provision.python_packages.index_settings import default_index, reader_for
 from kernelwright.provision.python_packages.wheel_parts import READ_ERRORS, open_remote
@@ -112,7 +111,7 @@ def _read_page(index: str, reader: HttpReader) -> list[ListedWheel] | UnreadInde
     except (OSError, ValueError) as error:
         if isinstance(error, urllib.error.HTTPError) and error.code == 404:
             return []
-        return UnreadIndexError(without_passwords(f"{url} could not be read: {error}."))
+        return UnreadIndexError(f"{url} could not be read: {error}.")
     return wheels_in_page(answer.content.decode(errors="replace"), answer.url)
 
 

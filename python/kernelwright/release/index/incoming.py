@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import sys
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
@@ -16,6 +15,7 @@ from kernelwright.files import read_json, sha256_of
 from kernelwright.pipeline.dist import MANIFEST_NAME, Dist
 from kernelwright.release.assemble import RELEASE_FORMAT, RELEASE_NAME
 from kernelwright.release.index.catalogue import ListedWheel
+from kernelwright.reporting import to_stderr
 from kernelwright.wheel.description import describe_wheel
 
 
@@ -57,7 +57,7 @@ def _build_digests(dist: Dist) -> dict[str, str]:
             f"Every wheel in {dist.folder} was built from earlier sources.", "Build them again."
         )
     for path in outdated:
-        print(f"Left out {path}, which was built from earlier sources.", file=sys.stderr)
+        to_stderr(f"Left out {path}, which was built from earlier sources.")
     return digests
 
 

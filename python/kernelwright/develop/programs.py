@@ -1,6 +1,6 @@
 """Note the programs that a build script starts whose inputs can't be known.
 
-Such a program may read any file, so the cell must run again each time.
+Such a program may read any file, so an editable install then watches the whole checkout.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
+from kernelwright.launcher.events import Untracked
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 
@@ -33,7 +34,7 @@ _HOOK_VARIABLES = {name: os.environ.get(name) for name in ("PYTHONPATH", CELL_VA
 
 
 def watch(settings: Settings, journal: Journal) -> None:
-    """Add an "untracked" event to the journal for each such program that this process starts."""
+    """Add an event to the journal for each such program that this process starts."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "os.system":
@@ -46,7 +47,7 @@ def watch(settings: Settings, journal: Journal) -> None:
         passed = os.environ if variables is None else variables
         decoded = {os.fsdecode(name): os.fsdecode(value) for name, value in passed.items()}
         if not _has_known_inputs(command, decoded, settings):
-            journal.add("untracked", source=os.path.basename(command[0]))
+            journal.add(Untracked(os.path.basename(command[0])))
 
     sys.addaudithook(on_event)
 

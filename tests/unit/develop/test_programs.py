@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from kernelwright.files import write_atomically, write_json
+from kernelwright.launcher.events import Untracked
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 
@@ -50,7 +51,7 @@ def run_script(tmp_path):
     ],
 )
 def test_a_program_with_unknown_inputs_is_noted(run_script, script, program):
-    assert {event["source"] for event in run_script(script).events("untracked")} == {program}
+    assert {event["source"] for event in run_script(script).events(Untracked)} == {program}
 
 
 def test_programs_with_known_inputs_are_not(run_script):
@@ -59,7 +60,7 @@ run(['gcc', '-c', 'a.c']); run(['make', '--version']); run([sys.executable, '-c'
 os.system('git describe --tags 2>/dev/null')
 exec("run(['ninja', '-v'])", {'__name__': 'torch.utils.cpp_extension', 'run': run})
 """
-    assert run_script(script).events("untracked") == []
+    assert run_script(script).events(Untracked) == []
 
 
 def test_a_file_is_noted_under_the_link_that_led_to_it(run_script, tmp_path):

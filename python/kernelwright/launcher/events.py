@@ -1,0 +1,142 @@
+"""All that a build's launchers and its hook can write into the journal."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Compile(NamedTuple):
+    """One whole call of a shim. A link has no sources."""
+
+    sources: Sequence[str]
+    output: str
+    status: int = 0
+    #: What the compiler printed, if it failed.
+    messages: str = ""
+    #: The way that the output was made, and why no quicker way served.
+    how: str = "plain"
+    why: str = ""
+    #: Whether the compiler saw the whole of the source's text.
+    plain: bool = True
+    #: What the self-check compared, if it ran.
+    checked: str = ""
+
+
+class Link(NamedTuple):
+    """A file that the linker wrote."""
+
+    name: str
+    #: Where the journal keeps it, as projects move, strip and delete the original.
+    copy: str
+    #: The folders in which the linker looked for libraries.
+    folders: Sequence[str]
+
+
+class Invocation(NamedTuple):
+    """All that is needed to call a shim again, and the files whose change would call for that."""
+
+    tool: str
+    words: list[str]
+    folder: str
+    variables: dict[str, str]
+    output: str
+    status: int
+    started_ns: int
+    inputs: Sequence[str]
+    #: False if it may have read more than `inputs`.
+    knows_inputs: bool
+
+
+class Step(NamedTuple):
+    """One run of a program, such as cicc or ptxas, or the cache's answer in its place."""
+
+    source: str
+    step: str
+    arch: str
+    cached: bool
+    start: float
+    seconds: float
+    peak_bytes: int
+
+
+class Retry(NamedTuple):
+    """A step that ran out of memory, and was run again alone."""
+
+    source: str
+    step: str
+    arch: str
+
+
+class Note(NamedTuple):
+    """A change to the project's build, of which the user is told."""
+
+    text: str
+
+
+class KeptArchFlags(NamedTuple):
+    """A command kept arch flags of its own, which explains a wheel that lacks archs."""
+
+    text: str
+
+
+class SpecificArchs(NamedTuple):
+    """Archs such as 9.0a that were built in the place of the plain ones that were asked for."""
+
+    archs: str
+
+
+class Planned(NamedTuple):
+    """Sources that are about to be compiled."""
+
+    sources: Sequence[str]
+
+
+class Cubins(NamedTuple):
+    """The size of a source's device code, and of the line information in it."""
+
+    source: str
+    all_bytes: int
+    line_info_bytes: int
+
+
+class Unshared(NamedTuple):
+    """Line information kept a source from reusing kernels that were already compiled."""
+
+    source: str
+
+
+class Declarations(NamedTuple):
+    """What our own build_ext limited, switched on and found."""
+
+    #: The `member`, `source`, `archs` and `object` of each source that has archs of its own.
+    source_archs: Sequence[Mapping[str, str]]
+    features: Mapping[str, bool]
+    dependencies: Mapping[str, str]
+
+
+class ScriptError(NamedTuple):
+    """An error of ours that ended the project's build script."""
+
+    message: str
+    advice: str
+    status: int
+    code: str
+
+
+class UnsetVariables(NamedTuple):
+    """Variables that the build script asked for in vain."""
+
+    names: Sequence[str]
+
+
+class ScriptReads(NamedTuple):
+    """How the files looked that the build script used, by their paths."""
+
+    sightings: Mapping[str, Any]
+
+
+class Untracked(NamedTuple):
+    """A program ran whose inputs can't be known."""
+
+    program: str
