@@ -63,7 +63,7 @@ class Builder:
 
     def tools(self, cell: Cell) -> Tools:
         """Installs them if need be, which is not timed."""
-        return Run(Project.at(self.root), Dist(self.folder), self.env, print).tools(cell)
+        return Run(Project.at(self.root), Dist(self.folder), self.env).tools(cell)
 
 
 class Ours(Builder):

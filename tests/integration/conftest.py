@@ -94,7 +94,9 @@ class Launcher:
             memory_bytes=16 << 30,
             roots={"project": str(self.project), "library": str(folder / "library")},
             libraries=[f"{folder}/library/"],
-            in_cell=True,
+            portable=True,
+            one_host_compiler=True,
+            records_links=True,
         )._replace(**settings)
         self.journal = Journal(self.settings.folder)
 
@@ -114,7 +116,7 @@ class Launcher:
 
     @property
     def steps_run(self):
-        return [event["step"] for event in self.journal.events(Step) if not event["cached"]]
+        return [event.step for event in self.journal.events(Step) if not event.cached]
 
 
 @pytest.fixture

@@ -186,7 +186,7 @@ def test_line_info_that_keeps_cells_from_sharing_is_noticed(launcher):
         compile_version(each, "-lineinfo", version=version)
     assert "cicc" in each.steps_run
     assert each.journal.events(Unshared)
-    assert each.journal.events(Cubins)[0]["line_info"] > 0
+    assert each.journal.events(Cubins)[0].line_info_bytes > 0
 
 
 def test_the_number_of_cores_never_changes_the_bytes(launcher):

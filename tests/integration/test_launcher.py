@@ -120,7 +120,7 @@ def test_a_killed_compiler_is_retried_alone(launcher, tmp_path):
     write(tmp_path / "g++", dies_once).chmod(0o755)
     each.settings = each.settings._replace(cxx=[str(tmp_path / "g++")])
     each.run("g++", "-c", write(each.project / "a.cpp", "int f() { return 1; }"))
-    assert [event["step"] for event in each.journal.events(Retry)] == ["compile"]
+    assert [event.step for event in each.journal.events(Retry)] == ["compile"]
     assert (each.project / "a.o").exists()
 
 

@@ -9,7 +9,7 @@ import time
 import pytest
 
 from kernelwright.launcher.cache.freshness import first_changed, marks_of
-from kernelwright.launcher.events import Untracked
+from kernelwright.launcher.events import Invocation
 
 
 def write(path, text):
@@ -36,6 +36,7 @@ class Mutable:
     IN_COMMAND = ("macro", "flag")
 
     def __init__(self, each):
+        each.settings = each.settings._replace(records_invocations=True)
         self.each, self.root, self.project = each, each.project.parent, each.project
         self.versions = dict.fromkeys(self.INPUTS, 0)
         self.reads, self.cached = set(), False
@@ -52,8 +53,9 @@ class Mutable:
 
     def run(self, *command):
         self.each.run(*command)
-        assert not self.each.journal.events(Untracked)
-        self.reads |= self.each.journal.reads()
+        (call,) = self.each.journal.events(Invocation)
+        assert call.knows_inputs
+        self.reads.update(call.inputs)
         self.cached |= self.each.last.how == "cached"
 
 

@@ -527,7 +527,7 @@ def test_device_passes_skip_host_bodies_and_lose_no_kernel(launcher):
         assert not each.run("nvcc", "-c", "k.cu", f"-I{library}", *flags).stderr
         return each.last
 
-    assert compile_with(HOST_HEADER)["how"] == "trimmed"
+    assert compile_with(HOST_HEADER).how == "trimmed"
     checked = compile_with(HOST_HEADER.replace("does_not_compile", "0"), self_check=True)
-    assert checked["how"] == "trimmed"
-    assert "2 kernels" in checked["checked"]
+    assert checked.how == "trimmed"
+    assert "2 kernels" in checked.checked

@@ -16,7 +16,7 @@ from kernelwright.config import load_config
 from kernelwright.devices import device_finder, find_gpus
 from kernelwright.environment import Environment, parse_size
 from kernelwright.errors import InputError
-from kernelwright.reporting import to_stdout
+from kernelwright.reporting import reporting_to, to_stderr, to_stdout
 from kernelwright.versions import Release
 
 if TYPE_CHECKING:
@@ -59,7 +59,8 @@ def verify(options: argparse.Namespace, env: Environment) -> int:
 
     if options.load and checks.is_library(options.wheel):
         raise InputError("--load takes a wheel, and not a library on its own.")
-    report = checks.verify(options.wheel, _expectations(options, env))
+    with reporting_to(to_stderr):
+        report = checks.verify(options.wheel, _expectations(options, env))
     if options.load:
         report = report.plus(
             trial_load(options.wheel, options.load, env, external=options.external)

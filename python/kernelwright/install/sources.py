@@ -72,7 +72,7 @@ def _fetch(text: str, scratch: Path, python: Release, env: Environment) -> Sourc
     except InvalidRequirement:
         requirement = None
     if requirement is None or (_ARCHIVE.search(text) and not requirement.url):
-        raise InputError(f"{(text)} is not a folder or a file.", _KINDS)
+        raise InputError(f"{text} is not a folder or a file.", _KINDS)
     url = requirement.url or _find_sdist(requirement, python, env)
     name, extras = canonicalize_name(requirement.name), tuple(sorted(requirement.extras))
     return _from_url(url, scratch, env)._replace(name=name, extras=extras)
@@ -104,7 +104,7 @@ def _from_url(url: str, scratch: Path, env: Environment) -> Source:
     try:
         parts = urllib.parse.urlsplit(address)
     except ValueError as error:
-        raise InputError(f"{(url)} is not a URL: {error}.", _KINDS) from None
+        raise InputError(f"{url} is not a URL: {error}.", _KINDS) from None
     path = Path(urllib.parse.unquote(parts.path))
     if parts.scheme.startswith("git+") or parts.scheme == "git":
         source = _cloned(parts, scratch, env)
@@ -143,7 +143,7 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) ->
     folder, ref = scratch / name, urllib.parse.unquote(ref)
     if ref.startswith("-"):
         raise InputError(f"{ref!r} is not a branch, tag or commit.")
-    say(f"Cloning {(url)}")
+    say(f"Cloning {url}")
     # git lets a submodule come from this machine's files only on request.
     allowed = ("-c", "protocol.file.allow=always") if url.startswith("file:") else ()
     try:
@@ -157,7 +157,7 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) ->
     except CommandError as error:
         cause = error.output or error.message
         raise InputError(
-            (f"git could not fetch {parts.geturl()}:\n{cause}"),
+            f"git could not fetch {parts.geturl()}:\n{cause}",
             "Check the URL, the name after the @, and your access to the repository.",
         ) from None
     return Source(folder, name, is_fetched=True)

@@ -64,7 +64,7 @@ def _build_environment(
     directory = InstallDir.named(
         env.home / "envs" / f"tools-py{target.release}",
         [channel.subdir(), str(interpreter), *map(str, target.import_dirs), *needed],
-        (f"build tools outside {target.prefix}: {', '.join(needed)}"),
+        f"build tools outside {target.prefix}: {', '.join(needed)}",
         "bin/python",
     )
 

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from kernelwright import process
 from kernelwright.files import digest, private_temp_folder
+from kernelwright.launcher import events
 from kernelwright.launcher.budget import Budget, Claim, budget_folder
 from kernelwright.launcher.cache.store import Entry, Store
 from kernelwright.launcher.compiler_identity import CannotSplit
 from kernelwright.launcher.dependency_files import prerequisites_in
-from kernelwright.launcher.events import Retry
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.prefix_map import LINKS, unlinked
 from kernelwright.launcher.settings import Settings
@@ -167,7 +167,7 @@ class Runner:
         claim = Claim(cores, cores * self._expected_peak(name, input_bytes))
         done = self._measured(name, arch, command, env, cwd, claim)
         if _ran_out_of_memory(done):
-            self.journal.add(Retry(self.source, name, arch))
+            self.journal.add(events.Retry(self.source, name, arch))
             self._remember_peak(name, 2 * max(done.peak_bytes, claim.memory_bytes))
             done = self._measured(name, arch, command, env, cwd, self._budget.total)
         if done.status:
@@ -284,7 +284,7 @@ class Runner:
     ) -> None:
         seconds = time.time() - started
         self.seconds_of_work += seconds
-        self.journal.add(Step(self.source, name, arch, cached, started, seconds, peak))
+        self.journal.add(events.Step(self.source, name, arch, cached, started, seconds, peak))
 
     def _expected_peak(self, name: str, input_bytes: int | None) -> int:
         """The memory to claim for a step: what it needed last time, or else a guess."""

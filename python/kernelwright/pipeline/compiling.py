@@ -54,7 +54,7 @@ def build_wheel(space: Workspace, config: Config, snapshot: Snapshot, log: CellL
 def require_success(
     built: Path | None, output: Sequence[str], is_own: Callable[[str], bool], space: Workspace
 ) -> Path:
-    """Return what was built. Raise the cause if nothing was, or if a source that `is_own` failed."""
+    """Return what was built, or raise why nothing was or why a source that `is_own` failed."""
     failures = _lasting_failures(space.journal)
     of_project = [
         each for each in failures if any(map(is_own, map(os.path.normpath, each.sources)))
@@ -72,7 +72,7 @@ def require_compiled_here(wheel: Path, journal: Journal, config: Config) -> None
     linked = set()
     for event in journal.events(Link):
         with contextlib.suppress(DamagedBinaryError):
-            linked.add(code_fingerprint(event.copy))
+            linked.add(code_fingerprint(Path(event.copy)))
     with read_contents(wheel) as contents:
         foreign = [
             member

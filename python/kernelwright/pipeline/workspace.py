@@ -40,7 +40,7 @@ from kernelwright.pipeline import variables
 from kernelwright.pipeline.compiler_caches import bypassing_caches
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
-from kernelwright.project.declared import build_backend
+from kernelwright.project.declared import build_system
 from kernelwright.toolchain.toolkit import Toolkit
 from kernelwright.toolchain.view import toolkit_view
 
@@ -86,7 +86,7 @@ class Workspace:
             if status := process.stream(cmd, on_line, env=env, cwd=self.project):
                 raise CalledProcessError(status, cmd)
 
-        backend, backend_path = build_backend(self.project)
+        _, backend, backend_path = build_system(self.project)
         out = self.folder / "built"
         out.mkdir(exist_ok=True)
         try:

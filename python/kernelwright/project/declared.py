@@ -17,6 +17,7 @@ from kernelwright.record import SourceArchs
 from kernelwright.versions import Release
 
 _OURSELVES = re.compile(r"\s*kernelwright(?![\w.-])", re.IGNORECASE)
+_DEFAULT_BACKEND = "setuptools.build_meta:__legacy__"
 _PLAIN = ("SharedLibrary", "MakeLibrary")
 _TORCH_FREE = (*_PLAIN, "Pybind11Extension")
 
@@ -89,20 +90,33 @@ def declared_in(journal: Journal) -> Declared:
 
 def build_requirements(project: Path, config: Config) -> list[str]:
     """Return the packages that the build needs, except kernelwright, which a cell provides."""
-    required = (*_build_system_requires(project), *config.build_requires)
+    required = (*build_system(project).requires, *config.build_requires)
     return [each for each in required if not _OURSELVES.match(each)]
 
 
 def requires_kernelwright(project: Path) -> bool:
     """Whether pip installs kernelwright before it builds the project."""
-    return any(map(_OURSELVES.match, _build_system_requires(project)))
+    return any(map(_OURSELVES.match, build_system(project).requires))
 
 
-def _build_system_requires(project: Path) -> tuple[str, ...]:
+class BuildSystem(NamedTuple):
+    """The `[build-system]` table of a pyproject.toml, with pip's defaults."""
+
+    requires: tuple[str, ...]
+    backend: str
+    backend_path: tuple[str, ...]
+
+
+def build_system(project: Path) -> BuildSystem:
     document = read_toml(project / "pyproject.toml") or {}
     origin = "pyproject.toml: build-system"
-    declared = values.table(document.get("build-system", {}), origin).get("requires", [])
-    return values.list_of(values.text)(declared, f"{origin}.requires")
+    table = values.table(document.get("build-system", {}), origin)
+    texts = values.list_of(values.text)
+    return BuildSystem(
+        texts(table.get("requires", []), f"{origin}.requires"),
+        values.text(table.get("build-backend", _DEFAULT_BACKEND), f"{origin}.build-backend"),
+        texts(table.get("backend-path", []), f"{origin}.backend-path"),
+    )
 
 
 def _extension_calls(script: Path) -> list[_Call]:

@@ -77,7 +77,7 @@ def provision_python_env(
     directory = InstallDir.named(
         env.home / "envs" / f"tools-py{python}",
         [channel.subdir(), *map(str, shared), *shared_packages, *needed, *pins.python_recipe],
-        (f"{', '.join(needed)} for Python {python}"),
+        f"{', '.join(needed)} for Python {python}",
         "bin/python",
     )
 

@@ -8,9 +8,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from kernelwright.config import read_toml
 from kernelwright.errors import ConfigError
-from kernelwright.project.declared import requires_kernelwright
+from kernelwright.project.declared import build_system, requires_kernelwright
 from kernelwright.project.setup_script import read_setup_script
 
 _NAME = "kernelwright"
@@ -23,11 +22,11 @@ def require_buildable(root: Path, own_requirement: Callable[[], str]) -> None:
     """
     if requires_kernelwright(root):
         return
-    system = (read_toml(root / "pyproject.toml") or {}).get("build-system", {})
-    folders = [root, *(root / str(each) for each in system.get("backend-path", []))]
+    system = build_system(root)
+    folders = [root, *(root / each for each in system.backend_path)]
     if any((folder / _NAME / "__init__.py").is_file() for folder in folders):
         return  # The project carries its own copy.
-    if str(system.get("build-backend", "")).partition(".")[0] == _NAME:
+    if system.backend.partition(".")[0] == _NAME:
         cause = "The project's build backend is kernelwright's"
     elif script := _script_that_imports_us(root):
         cause = f"{script.relative_to(root)} imports kernelwright"
@@ -35,7 +34,7 @@ def require_buildable(root: Path, own_requirement: Callable[[], str]) -> None:
         return
 
     requirement = own_requirement()
-    if "requires" in system:
+    if system.requires:
         advice = f'Add this to `requires` in pyproject.toml:\n\n    "{requirement}",'
     else:
         advice = f'Add this to pyproject.toml:\n\n[build-system]\nrequires = ["{requirement}"]'

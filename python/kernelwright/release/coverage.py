@@ -31,10 +31,8 @@ def compile_modes(compiles: Iterable[Compile], names: PrefixMap) -> dict[str, st
     for event in compiles:
         if event.status:
             continue
-        if event.plain:
-            mode = PLAIN
-        else:
-            mode = CHECKED if event.checked else FAST
+        fast_mode = CHECKED if event.checked else FAST
+        mode = PLAIN if event.plain else fast_mode
         for source in event.sources:
             fixed = os.path.normpath(names.fixed(source))
             name = _RANDOM_FOLDER.sub("*", fixed).removeprefix("/build/project/")
@@ -64,7 +62,7 @@ def archs_to_try(cell: Cell) -> Iterator[ArchSet]:
 
 def unchecked_sources(cell: Cell, built: BuiltWheel, checks: Sequence[CheckedCell]) -> list[str]:
     """Returns the sources of a wheel that still need the self-check."""
-    return [each["file"] for each in source_records(cell, built, checks) if each.how == FAST]
+    return [each["file"] for each in source_records(cell, built, checks) if each["how"] == FAST]
 
 
 def source_records(

@@ -3,10 +3,11 @@ import pytest
 from kernelwright.builder.cache.sccache_server import refuse_broken_pair
 from kernelwright.builder.diagnosis import compile_error, script_error
 from kernelwright.errors import InputError
+from kernelwright.launcher.events import Compile
 
 
 def explained(messages):
-    return compile_error({"sources": ["/p/k.cu"], "output": "k.o", "messages": messages}, "/p")
+    return compile_error(Compile(["/p/k.cu"], "k.o", 1, messages), "/p")
 
 
 def test_only_the_first_real_error_is_shown():

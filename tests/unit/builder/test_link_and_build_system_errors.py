@@ -8,6 +8,7 @@ from kernelwright.builder.diagnosis import (
     script_error,
     was_printed,
 )
+from kernelwright.launcher.events import Compile
 from kernelwright.launcher.journal import Journal
 
 LD = "/tools/bin/x86_64-conda-linux-gnu-ld"
@@ -33,7 +34,7 @@ A full log can be found at /p/meson-log.txt
 
 
 def link(messages):
-    return {"sources": [], "output": "/p/build/_C.so", "messages": messages}
+    return Compile([], "/p/build/_C.so", 1, messages)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ def test_a_link_is_told_by_the_linkers_reason(reason, cure):
 
 def test_an_undefined_function_is_named_with_its_source_and_no_false_cure(tmp_path):
     journal = Journal(tmp_path)
-    journal.add("compile", sources=["/p/csrc/use.cu"], output="/p/build/dir/use.cu.o")
+    journal.add(Compile(["/p/csrc/use.cu"], "/p/build/dir/use.cu.o"))
     messages = (
         f"{LD}: dir/use.cu.o: in function `run':\n"
         f"host.cpp:(.text+0xa4): undefined reference to `helper()'\n{GAVE_UP}"

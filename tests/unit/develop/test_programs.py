@@ -1,4 +1,4 @@
-"""What the hook in a cell's build script notes of the files and programs that it uses."""
+"""What the watcher in an editable's build script notes of the files and programs that it uses."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from kernelwright.files import write_atomically, write_json
-from kernelwright.launcher.events import Untracked
+from kernelwright.launcher.events import ScriptReads, Untracked
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 
@@ -27,7 +27,7 @@ def run_script(tmp_path):
     }
 
     def run(script):
-        start = "from kernelwright.pipeline.hook import install; install()\n"
+        start = "from kernelwright.develop.script_watch import install; install()\n"
         start += "import os, sys; from subprocess import run\n"
         command = [sys.executable, "-c", start + script]
         subprocess.run(command, env=variables, cwd=project, check=True)
@@ -51,7 +51,7 @@ def run_script(tmp_path):
     ],
 )
 def test_a_program_with_unknown_inputs_is_noted(run_script, script, program):
-    assert {event["source"] for event in run_script(script).events(Untracked)} == {program}
+    assert {event.program for event in run_script(script).events(Untracked)} == {program}
 
 
 def test_programs_with_known_inputs_are_not(run_script):
@@ -67,4 +67,5 @@ def test_a_file_is_noted_under_the_link_that_led_to_it(run_script, tmp_path):
     write_atomically(tmp_path / "v1/version.txt", "1")
     (tmp_path / "current").symlink_to("v1")
     spelled = f"{tmp_path}/current/version.txt"
-    assert spelled in run_script(f"open({spelled!r}).close()").reads()
+    (reads,) = run_script(f"open({spelled!r}).close()").events(ScriptReads)
+    assert spelled in reads.sightings

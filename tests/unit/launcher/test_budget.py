@@ -9,6 +9,7 @@ from kernelwright.builder.machine_limits import machine_limits
 from kernelwright.builder.step_report import steps_table, trace
 from kernelwright.environment import Environment
 from kernelwright.launcher.budget import Budget, Claim
+from kernelwright.launcher.events import Step
 
 GIB = 1 << 30
 
@@ -61,9 +62,10 @@ def test_limits_come_from_the_cgroup_and_its_ancestors(tmp_path, membership, fil
 
 
 def test_the_report_has_each_step_and_no_two_overlap_in_a_lane():
-    common = {"source": "/build/project/k.cu", "step": "cicc", "cached": False, "peak_bytes": GIB}
     times = [("80", 0, 4), ("86", 1, 1), ("90", 3, 2)]
-    steps = [{**common, "arch": arch, "start": at, "seconds": took} for arch, at, took in times]
+    steps = [
+        Step("/build/project/k.cu", "cicc", arch, False, at, took, GIB) for arch, at, took in times
+    ]
     assert steps_table(steps).splitlines()[-1].split() == ["all", "7.0", "s", "1.0", "GiB"]
     events = trace(steps)["traceEvents"]
     assert [event["tid"] for event in events] == [1, 2, 2]

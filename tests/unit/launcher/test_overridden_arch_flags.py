@@ -32,7 +32,7 @@ def overridden(folder, command, archs):
 )
 def test_a_specific_target_stays(tmp_path, own, asked, built, specific):
     assert str(archs_in(overridden(tmp_path, f"-c k.cu {own}", asked))) == built
-    assert [each["archs"] for each in Journal(tmp_path).events(SpecificArchs)] == specific
+    assert [each.archs for each in Journal(tmp_path).events(SpecificArchs)] == specific
 
 
 def test_a_compile_spells_dlto_as_a_code_and_a_link_keeps_it(tmp_path):

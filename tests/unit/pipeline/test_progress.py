@@ -10,12 +10,14 @@ from rich.console import Console
 from kernelwright.cli.display import build_display
 from kernelwright.cli.live_lines import LiveLines
 from kernelwright.environment import Environment
+from kernelwright.launcher.events import Compile, Planned
 from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.status import log as log_module
 from kernelwright.pipeline.status.download_meter import DownloadMeter
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.status.progress import Progress
 from kernelwright.pipeline.status.source_counter import SourceCounter
+from kernelwright.reporting import reporting_to
 
 CELL = "cu130-torch2.11-py3.11-default"
 MIB = 1 << 20
@@ -26,17 +28,18 @@ class Build:
 
     def __init__(self, folder, verbose=False, is_live=False):
         self.shown, self.journal = [], Journal(folder)
-        self.log = CellLog("c", folder / "c.log", self.shown.append, verbose, is_live=is_live)
+        with reporting_to(self.shown.append):
+            self.log = CellLog("c", folder / "c.log", verbose, is_live=is_live)
         self.counter = SourceCounter(self.journal, "/p", {"/p/a.cu", "/p/b.cu"}, self.log)
 
     def compiled(self, source, how="trimmed"):
-        self.journal.add("compile", sources=[source], status=0, how=how, why="it is new")
+        self.journal.add(Compile([source], "a.o", how=how, why="it is new"))
         self.counter.update()
 
 
 def test_plain_lines_count_sources_and_leave_reasons_to_the_log(tmp_path):
     build = Build(tmp_path)
-    build.journal.add("planned", sources=["/p/a.cu", "/p/b.cu", "/p/generated.cu"])
+    build.journal.add(Planned(["/p/a.cu", "/p/b.cu", "/p/generated.cu"]))
     build.compiled("/p/a.cu")
     build.compiled("/tmp/probe.cu")
     build.compiled("/p/generated.cu", "cached")
@@ -59,7 +62,7 @@ def test_a_live_display_gets_ninjas_steps_and_no_lines(tmp_path):
 
 def test_only_a_silent_cell_gives_a_sign_of_life(tmp_path, monkeypatch):
     build = Build(tmp_path)
-    build.journal.add("planned", sources=["/p/a.cu", "/p/b.cu"])
+    build.journal.add(Planned(["/p/a.cu", "/p/b.cu"]))
     build.counter.update()
     monkeypatch.setattr(log_module, "QUIET_SECONDS", float("inf"))
     build.log.give_sign_of_life()

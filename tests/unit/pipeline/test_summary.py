@@ -1,5 +1,6 @@
 import pytest
 
+from kernelwright.launcher.events import Cubins, Unshared
 from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.status.line_info import line_info_hints
@@ -37,7 +38,7 @@ def test_cells_without_a_wheel_are_counted(dist):
 
 def test_a_hint_of_several_cells_is_given_once_within_80_columns(dist, tmp_path):
     journal = Journal(tmp_path)
-    journal.add("unshared", source="k.cu")
+    journal.add(Unshared("k.cu"))
     cells = [f"cu130-torch2.{minor}-py3.11-default" for minor in (11, 12)]
     for cell in cells:
         keep_row(dist, cell, 1.0, entry(cell), False, line_info_hints(journal))
@@ -53,7 +54,7 @@ def test_a_hint_of_several_cells_is_given_once_within_80_columns(dist, tmp_path)
 )
 def test_line_info_is_named_if_it_is_much_of_much_code(tmp_path, size, line_info, share):
     journal = Journal(tmp_path)
-    journal.add("cubins", source="k.cu", bytes=size, line_info=line_info)
-    journal.add("cubins", source="k.cu", bytes=99 * MIB, line_info=0)  # as a self-check would
+    journal.add(Cubins("k.cu", size, line_info))
+    journal.add(Cubins("k.cu", 99 * MIB, 0))  # as a self-check would
     hints = line_info_hints(journal)
     assert [share in hint and SETTING in hint for hint in hints] == ([True] if share else [])

@@ -6,6 +6,7 @@ import pytest
 
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell, TorchSource
+from kernelwright.launcher.events import Compile
 from kernelwright.launcher.prefix_map import PrefixMap
 from kernelwright.project.planning import CompanionCell
 from kernelwright.release import coverage
@@ -23,7 +24,7 @@ def built(cell, sources, torch=None):
 
 
 def compiled(source, how, status=0, **facts):
-    return {"sources": [source], "how": how, "status": status, **facts}
+    return Compile([source], "k.o", status, how=how, **{"plain": how == "plain", **facts})
 
 
 def test_only_a_plain_compile_needs_no_check():

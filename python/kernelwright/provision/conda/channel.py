@@ -111,19 +111,19 @@ def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list
     wanted = ", ".join(specs)
     if answer["error"] == "stalled":
         raise ProvisionError(
-            (f"The conda channel {channel} timed out: {answer['message']}."),
+            f"The conda channel {channel} timed out: {answer['message']}.",
             f"Check the network and any mirror or proxy, or set {_CHANNEL_VARIABLE} to another "
             f"mirror. To wait longer, set {_TIMEOUT_VARIABLE} to a number of seconds.",
         )
     if answer["error"] == "SolverError":
         cause = answer["message"].partition("\n")[0]  # the rest lists every other version
         raise UnavailableError(
-            (f"{channel} can't supply {wanted}.\n{cause}"),
+            f"{channel} can't supply {wanted}.\n{cause}",
             "Choose a version that it has, or build with an installed one in system mode.",
-            (cause),
+            cause,
         )
     raise ProvisionError(
-        (f"Could not install {wanted} from {channel}: {answer['message']}"),
+        f"Could not install {wanted} from {channel}: {answer['message']}",
         f"Check the network and the free space in {env.home}. "
         f"To use a mirror of conda-forge, set {_CHANNEL_VARIABLE} to its URL or folder.",
     )

@@ -184,4 +184,4 @@ def run(arguments: process.Command, goal: str, env: Environment, advice: str = _
     if done.status:
         tail = "\n".join(done.output.strip().splitlines()[-20:])
         kind = NoSuchWheelError if "No solution found" in done.stderr else ProvisionError
-        raise kind((f"uv could not {goal}:\n{tail}"), advice)
+        raise kind(f"uv could not {goal}:\n{tail}", advice)
