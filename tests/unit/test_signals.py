@@ -12,6 +12,7 @@ from kernelwright import files
 from kernelwright.builder.cache import suspended_builds
 from kernelwright.launcher.cache.store import Store
 from kernelwright.process_table import find_process
+from kernelwright.reporting import reporting_to
 
 # Like ninja, this starts a program in a process group of its own. Both then wait for ever.
 NINJA = """
@@ -88,11 +89,11 @@ def test_a_long_wait_for_a_lock_names_its_holder(tmp_path, monkeypatch):
     said = []
     with holding(tmp_path / "lock") as (holder, _):
 
-        def note_and_release(line, **options):
+        def note_and_release(line):
             said.append(line)
             holder.kill()
 
-        monkeypatch.setattr(files, "print", note_and_release, raising=False)
+        monkeypatch.setattr(files, "notify", note_and_release)
         with files.locked(tmp_path / "lock"):
             assert f"waiting for process {holder.pid} " in said[0]
 
@@ -103,7 +104,8 @@ def test_a_suspended_build_is_named(tmp_path, monkeypatch, held):
     monkeypatch.setattr(suspended_builds, "budget_folder", lambda: tmp_path / "budget")
     lock = tmp_path / "budget/slot-0" if held == "cores" else Store(tmp_path).locks / "key"
     said = queue.Queue()
-    with holding(lock) as (holder, _), suspended_builds.naming_suspended_builds(tmp_path, said.put):
+    watch = suspended_builds.naming_suspended_builds(tmp_path)
+    with holding(lock) as (holder, _), reporting_to(said.put), watch:
         holder.send_signal(signal.SIGSTOP)
         line = said.get(timeout=60)
     assert f"process {holder.pid} " in line
