@@ -2,28 +2,17 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright import process
 from kernelwright.cell import TorchSource
 from kernelwright.compat import cuda_in_label, is_torch
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
+from kernelwright.toolchain.python import describe as describe_python
 from kernelwright.versions import Release, parse_python
 from kernelwright.wheel.description import Description
-
-_DESCRIBE = """
-import importlib.util, json, sys
-sys.path[:] = filter(None, sys.path)
-found = {"pytest": bool(importlib.util.find_spec("pytest")), "torch": None, "path": sys.path}
-if importlib.util.find_spec("torch"):
-    import torch
-    found["torch"] = [torch.__version__, torch.version.cuda, torch.cuda.is_available()]
-print("\\n" + json.dumps(found))
-"""
 
 
 class Torch(NamedTuple):
@@ -41,15 +30,14 @@ class Interpreter(NamedTuple):
 
 
 def describe(python: Path, env: Environment) -> Interpreter:
-    done = process.capture([python, "-c", _DESCRIBE], env=env.variables, check=False)
-    if done.status:
-        cause = "\n".join(done.stderr.splitlines()[-3:])
-        raise ToolchainError(f"{python} can't import its torch:\n{cause}")
-    found = json.loads(done.stdout.splitlines()[-1])
-    if not found["pytest"]:
+    found = describe_python(python, env, start_torch=True)
+    if not found.has_pytest:
         raise ToolchainError(f"{python} has no pytest.", "Install it there, or leave out --system.")
-    torch = Torch(*found["torch"]) if found["torch"] else None
-    return Interpreter(python, env, torch, found["path"])
+    torch = None
+    if found.torch:
+        cuda = str(found.torch.cuda) if found.torch.cuda else None
+        torch = Torch(found.torch.version, cuda, bool(found.torch_sees_gpu))
+    return Interpreter(python, env, torch, [str(folder) for folder in found.import_dirs])
 
 
 def provision_for(

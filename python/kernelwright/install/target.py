@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelwright import process
 from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
@@ -19,28 +17,11 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, InputError, ToolchainError
 from kernelwright.project.planning import Project
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits, nvcc_archs
+from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import is_program
-from kernelwright.toolchain.torch import TorchInstall, find_torch
-from kernelwright.versions import Release, known_cudas, parse_python
+from kernelwright.toolchain.torch import TorchInstall
+from kernelwright.versions import Release, known_cudas
 
-_DESCRIBE = """
-import sys
-del sys.path[:sys.path[0] == ""]
-import importlib.util, json, os, sysconfig
-paths, torch = sysconfig.get_paths(), importlib.util.find_spec("torch")
-is_base = sys.prefix == sys.base_prefix
-print(json.dumps({
-    "implementation": sys.implementation.name,
-    "version": "%d.%d%s" % (*sys.version_info[:2], "t" * ("t" in sys.abiflags)),
-    "prefix": sys.prefix,
-    "base": getattr(sys, "_base_executable", sys.executable),
-    "site": paths["platlib"],
-    "stdlib": [paths["stdlib"], sysconfig.get_config_var("DESTSHARED")],
-    "path": sys.path,
-    "torch": torch and torch.origin,
-    "managed": is_base and os.path.exists(paths["stdlib"] + "/EXTERNALLY-MANAGED"),
-}))
-"""
 _INTO_ADVICE = "Activate the environment that has your torch, or name it with --into."
 
 
@@ -67,35 +48,30 @@ def find_target(into: Path | None, env: Environment) -> TargetEnvironment:
     python = place / "bin/python" if place.is_dir() else place
     if not is_program(python):
         raise InputError(f"{place} is neither an environment nor an interpreter.", _INTO_ADVICE)
-    done = process.capture([python, "-B", "-c", _DESCRIBE], env=env.variables, check=False)
     try:
-        facts = json.loads(done.stdout.splitlines()[-1])
-        prefix, site_dir = Path(facts["prefix"]), Path(facts["site"])
-    except (IndexError, KeyError, TypeError, ValueError):
-        said = done.output.strip().rpartition("\n")[2]
-        raise InputError(f"{python} is not a working Python 3. {said}", _INTO_ADVICE) from None
-    if facts["implementation"] != "cpython":
-        raise InputError(f"{python} is {facts['implementation']}, but torch needs CPython.")
-    torch = find_torch([Path(facts["torch"]).parents[1]]) if facts["torch"] else None
-    if torch is None:
-        raise InputError(f"There is no torch in {prefix}.", f"Install it first. {_INTO_ADVICE}")
-    if facts["managed"] and not env.switch("UV_BREAK_SYSTEM_PACKAGES"):
+        found = describe(python, env)
+    except ToolchainError as error:
+        raise InputError(error.message, _INTO_ADVICE, code=error.code) from None
+    if found.implementation != "cpython":
+        raise InputError(f"{python} is {found.implementation}, but torch needs CPython.")
+    if found.torch is None:
+        advice = f"Install it first. {_INTO_ADVICE}"
+        raise InputError(f"There is no torch in {found.prefix}.", advice, code="no-torch")
+    if found.is_managed and not env.switch("UV_BREAK_SYSTEM_PACKAGES"):
         raise InputError(
             f"The packages of {python} are managed by the operating system.",
             "Use a virtual environment, or set UV_BREAK_SYSTEM_PACKAGES=1.",
         )
-    if site_dir.exists() and not os.access(site_dir, os.W_OK):
-        raise InputError(f"{site_dir} can't be written to.", _INTO_ADVICE)
-    folders = [each for each in facts["path"] if os.path.isdir(each)]
-    import_dirs = [Path(each).absolute() for each in folders if each not in facts["stdlib"]]
+    if found.site_dir.exists() and not os.access(found.site_dir, os.W_OK):
+        raise InputError(f"{found.site_dir} can't be written to.", _INTO_ADVICE)
     return TargetEnvironment(
         python=python,
-        prefix=prefix,
-        release=parse_python(facts["version"], str(python)),
-        base_python=Path(facts["base"]).resolve(),
-        site_dir=site_dir,
-        import_dirs=tuple(dict.fromkeys([*import_dirs, torch.site_dir])),
-        torch=torch,
+        prefix=found.prefix,
+        release=found.release,
+        base_python=found.base_program,
+        site_dir=found.site_dir,
+        import_dirs=found.import_dirs,
+        torch=found.torch,
     )
 
 

@@ -41,11 +41,11 @@ from kernelwright.pipeline.compiler_caches import bypassing_caches
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.declared import build_system
+from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
 from kernelwright.toolchain.view import toolkit_view
 
 _SITE_CUSTOMIZE = "from kernelwright.pipeline.hook import install\n\ninstall()\n"
-_ASK_FOR_HEADERS = "import sysconfig; print(sysconfig.get_path('include'))"
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,8 @@ def prepare_workspace(
     """Fill `folder` with the shims and the hook for a build of `project`, which lies in `top`."""
     toolkit, host, _ = tools.toolchain
     view = toolkit_view(toolkit, tools.python.site_dirs, folder / "cuda")
-    compilers = Compilers(host, toolkit, view, tools.torch, _python_include(tools, env))
+    python_include = describe(tools.python.python, env, isolated=True).include_dir
+    compilers = Compilers(host, toolkit, view, tools.torch, python_include)
     if cell.backend == "cpu":
         compilers = compilers._replace(toolkit=None, view=None)
     context = BuildContext(compilers, cell.archs, folder / "launcher", top)
@@ -181,9 +182,3 @@ def prepare_workspace(
     if env.max_jobs:
         own["MAX_JOBS"] = str(env.max_jobs)
     return Workspace(folder, top, project, tools.python.python, view, settings, passed | own)
-
-
-def _python_include(tools: Tools, env: Environment) -> Path:
-    """Return the folder that holds Python.h for the cell's Python."""
-    command: process.Command = [tools.python.python, "-I", "-c", _ASK_FOR_HEADERS]
-    return Path(process.capture(command, env=env.variables).stdout.rstrip("\n"))

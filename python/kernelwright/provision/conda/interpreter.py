@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from kernelwright import process
 from kernelwright.environment import Environment
-from kernelwright.errors import CommandError
+from kernelwright.errors import KernelwrightError
 from kernelwright.provision.conda.channel import CondaInstall, subdir
 from kernelwright.provision.pins import Pins
+from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import is_program
-from kernelwright.versions import FreeThreaded, Release, abi_tag
-
-_DESCRIBE = """
-import json, sys, sysconfig
-kind = [sys.implementation.name, *sys.version_info[:2], sys.abiflags]
-print(json.dumps([kind, sys._base_executable, sysconfig.get_path("include")]))
-"""
+from kernelwright.versions import Release, abi_tag
 
 
 def provision_interpreter(python: Release, env: Environment, pins: Pins) -> Path:
@@ -74,13 +67,12 @@ def _candidates(python: Release, env: Environment) -> Iterator[Path]:
 def _usable(program: Path, python: Release, env: Environment) -> Path | None:
     """Return the interpreter behind `program`, which may be a shim or a venv's, if it fits."""
     try:
-        done = process.capture([program, "-IB", "-c", _DESCRIBE], env=env.variables, timeout=60)
-        kind, executable, include = json.loads(done.stdout)
-    except (CommandError, ValueError):
+        found = describe(program, env, isolated=True)
+    except KernelwrightError:
         return None
-    abi_flags = "t" if isinstance(python, FreeThreaded) else ""
-    fits = kind == ["cpython", *python, abi_flags] and _has_whole_headers(Path(include))
-    return Path(executable).resolve() if fits else None
+    is_usual = found.implementation == "cpython" and not found.is_debug_build
+    fits = is_usual and found.release == python and _has_whole_headers(found.include_dir)
+    return found.base_program if fits else None
 
 
 def _has_whole_headers(include: Path) -> bool:
