@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
     runs_pytest = words[:1] in (["test-gpu"], ["test-wheels"])
     split = words.index("--") if runs_pytest and "--" in words else len(words)
-    options = _parser().parse_args(words[:split])
+    options = parser().parse_args(words[:split])
     options.passed_on = words[split + 1 :]
     try:
         with stopping_on_signals():
@@ -43,10 +43,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return interrupt.exit_status if isinstance(interrupt, Interrupted) else 130
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="kernelwright", description=kernelwright.__doc__)
-    parser.add_argument("--version", action="version", version=kernelwright.__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def parser() -> argparse.ArgumentParser:
+    """Return the parser of every command. The reference in the docs is made from it."""
+    whole = argparse.ArgumentParser(prog="kernelwright", description=kernelwright.__doc__)
+    whole.add_argument("--version", action="version", version=kernelwright.__version__)
+    commands = whole.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMAND_MODULES:
         module.add_commands(commands)
-    return parser
+    return whole

@@ -29,9 +29,13 @@ SOURCE_HELP = "a folder, an sdist, git+URL[@ref], or a requirement such as name=
 
 
 def add_command(
-    commands: Commands, name: str, run: Handler, summary: str
+    commands: Commands, name: str, run: Handler, summary: str, details: str = ""
 ) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary)
+    """Add a command. The list of commands shows its `summary`, and its own help `details` too."""
+    description = " ".join([summary, *details.split()])
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name, help=summary, description=description
+    )
     parser.set_defaults(run=run)
     return parser
 

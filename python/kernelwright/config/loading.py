@@ -6,6 +6,7 @@ import codecs
 import dataclasses
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -30,6 +31,9 @@ FoundTable = tuple[dict[str, Any], str, str]
 
 #: Entries from outside are added to these tables. Any other value is replaced whole.
 _OPEN_TABLES = ("env", "config-settings", "kernel-cache")
+#: Other spellings of our name, and of the file's, which must not be passed over in silence.
+_OUR_NAME = r"[._]?kernel[-_. ]?w?right"
+_OUR_FILE = rf"{_OUR_NAME}\.to?ml(\.toml|\.txt)?"
 
 
 def load_config(project: Path, outside: OutsideSettings | None = None) -> Config:
@@ -50,6 +54,13 @@ def load_config(project: Path, outside: OutsideSettings | None = None) -> Config
 
 def settings_table(project: Path) -> FoundTable:
     """Return the settings that the project in this folder has written down, unchecked."""
+    for file in project.glob("*"):
+        if file.name != CONFIG_NAME and re.fullmatch(_OUR_FILE, file.name.strip().lower()):
+            raise ConfigError(
+                f"{file} is not read, as the settings file is called {CONFIG_NAME}.",
+                "Rename it.",
+                code="misnamed-settings",
+            )
     own, shared = table_in(project / CONFIG_NAME), read_toml(project / "pyproject.toml")
     in_shared = _our_table(shared or {}, "pyproject.toml")
     if own is not None and in_shared is not None:
@@ -110,8 +121,14 @@ def read_toml(path: Path) -> dict[str, Any] | None:
 def _our_table(document: dict[str, Any], origin: str) -> Any:
     """Return the document's [tool.kernelwright] table, or None. A misspelt name is refused."""
     tools = values.table(document.get("tool", {}), f"{origin}: tool")
-    for name in tools:
-        plain_name = name.lower().replace("-", "").replace("_", "")
-        if plain_name == "kernelwright" and name != plain_name:
-            raise ConfigError(f"{origin}: [tool.{name}] is misspelt.", "Write [tool.kernelwright].")
+    headings = list(document)
+    for outer, inner in document.items():
+        headings += [f"{outer}.{name}" for name in inner] if isinstance(inner, dict) else []
+    for heading in set(headings) - {"tool.kernelwright"}:
+        if re.fullmatch(rf"(tools?\.)?{_OUR_NAME}", heading.lower()):
+            raise ConfigError(
+                f"{origin}: [{heading}] is misspelt.",
+                "Write [tool.kernelwright].",
+                code="misnamed-settings",
+            )
     return tools.get("kernelwright")

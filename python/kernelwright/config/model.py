@@ -131,10 +131,13 @@ def _variables(value: Any, origin: str) -> dict[str, str]:
     return found
 
 
-@values.accepts(type="object", additionalProperties=values.text)
-def _strings(value: Any, origin: str) -> dict[str, str]:
-    items = values.table(value, origin).items()
-    return {name: values.text(item, f"{origin}.{name}") for name, item in items}
+@values.accepts(**_texts.schema)
+def _text_or_texts(value: Any, origin: str) -> str | list[str]:
+    """Read a backend's setting. As with pip, only one that is given as a list arrives as one."""
+    return list(_texts(value, origin)) if isinstance(value, list) else values.text(value, origin)
+
+
+_backend_settings = values.table_of(_text_or_texts)
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,7 @@ class Override(Selector):
     #: Added to `env`.
     env: Mapping[str, str] = _key(_variables, {})
     #: Added to `config-settings`.
-    config_settings: Mapping[str, str] = _key(_strings, {})
+    config_settings: Mapping[str, str | list[str]] = _key(_backend_settings, {})
     #: Added to `build-requires`.
     build_requires: tuple[str, ...] = _key(_texts, ())
     #: Added to `drop-flags`.
@@ -190,13 +193,7 @@ def _kernel_cache(value: Any, origin: str) -> KernelCache:
     return read_fields(KernelCache, value, origin)
 
 
-_FILE_CHOICE = values.one_of("newest", "oldest", "omit")
-
-
-@values.accepts(type="object", additionalProperties=_FILE_CHOICE)
-def _file_choices(value: Any, origin: str) -> dict[str, str]:
-    items = values.table(value, origin).items()
-    return {glob: _FILE_CHOICE(item, f"{origin}.{glob}") for glob, item in items}
+_file_choices = values.table_of(values.one_of("newest", "oldest", "omit"))
 
 
 class OutsideSettings(NamedTuple):
@@ -281,8 +278,9 @@ class Config:
     env: Mapping[str, str] = _key(_variables, {})
     #: Packages that a cell installs besides `build-system.requires`.
     build_requires: tuple[str, ...] = _key(_texts, ())
-    #: Passed to the project's build backend, like `python -m build --config-setting`.
-    config_settings: Mapping[str, str] = _key(_strings, {})
+    #: Passed to the project's build backend, like pip's `--config-settings`. A list stands for a
+    #: key that is given several times.
+    config_settings: Mapping[str, str | list[str]] = _key(_backend_settings, {})
     #: [Settings for some cells only](#settings-for-some-cells).
     overrides: tuple[Override, ...] = _key(_entries(Override), ())
     #: Globs for files that the build needs although git ignores them.

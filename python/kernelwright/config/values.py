@@ -115,6 +115,16 @@ def list_of(reader: Reader[T], *, may_be_empty: bool = True) -> Reader[tuple[T, 
     return read
 
 
+def table_of(reader: Reader[T]) -> Reader[dict[str, T]]:
+    """Return a reader for a table with any keys, and such values."""
+
+    @accepts(type="object", additionalProperties=reader)
+    def read(value: Any, origin: str) -> dict[str, T]:
+        return {key: reader(item, f"{origin}.{key}") for key, item in table(value, origin).items()}
+
+    return read
+
+
 def table(value: Any, origin: str, keys: Collection[str] | None = None) -> dict[str, Any]:
     """Check that `value` is a table and, if `keys` are given, that it has no others."""
     if not isinstance(value, dict):

@@ -51,6 +51,22 @@ def test_the_table_of_a_pyproject_works_in_either_file(read, name):
     assert read(table, name).archs == {"default": "8.0 9.0+PTX"}
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *((name, "") for name in ("Kernelwright.toml", "KERNELWRIGHT.TOML", ".kernelwright.toml")),
+        *((name, "") for name in ("kernel-wright.toml", "kernelwright.toml.txt")),
+        *(("pyproject.toml", f"[{table}.kernelwright]") for table in ("tools", "Tool")),
+        *(("pyproject.toml", text) for text in ("[kernelwright]", "[tool.Kernel_Wright]")),
+    ],
+)
+def test_settings_under_another_spelling_are_named(read, name, text):
+    with pytest.raises(InputError) as refusal:
+        read(text, name)
+    assert refusal.value.code == "misnamed-settings"
+    assert name in refusal.value.message
+
+
 def test_settings_in_both_files_are_refused(read):
     read(SAMPLE)
     with pytest.raises(InputError, match="Keep one of the two"):

@@ -30,6 +30,45 @@ def test_a_value_is_toml_or_else_text(assignment, table):
 
 
 @pytest.mark.parametrize(
+    ("assignments", "value"),
+    [
+        (
+            "config-settings.--opt=--a config-settings.x=1 config-settings.--opt=--b",
+            {"--opt": ["--a", "--b"], "x": "1"},
+        ),
+        ('config-settings={k=["a","b"]} config-settings.k=c', {"k": ["a", "b", "c"]}),
+        ('drop-flags=-G drop-flags=["-g"] drop-flags=-lineinfo', ["-G", "-g", "-lineinfo"]),
+        ("python=3.10 python=3.12", ["3.10", "3.12"]),
+        ("archs=8.0 archs=9.0a", ["8.0", "9.0a"]),
+        ("archs.old=8.0 archs.new=9.0", {"old": "8.0", "new": "9.0"}),
+        ("combine-files.a.py=omit combine-files.b=newest", {"a.py": "omit", "b": "newest"}),
+        ("kernel-cache.specs=a kernel-cache.specs=b", {"specs": ["a", "b"]}),
+        ('exclude={cuda="12.8"} exclude={python="3.12"}', [{"cuda": "12.8"}, {"python": "3.12"}]),
+        (
+            "targets.cuda=12.8 targets.torch=2.10 targets.cuda=13.0 targets.torch=2.11",
+            [{"cuda": "12.8", "torch": "2.10"}, {"cuda": "13.0", "torch": "2.11"}],
+        ),
+        ("cxx-std=17 cxx-std=20", 20),
+        ("env.A=x env.B=y env.A=z", {"A": "z", "B": "y"}),
+    ],
+)
+def test_a_repeated_key_keeps_every_value_that_it_can_hold(assignments, value):
+    assert list(read_outside(None, assignments.split()).values()) == [value]
+
+
+def test_repeated_assignments_together_replace_the_projects_list(tmp_path):
+    (tmp_path / "kernelwright.toml").write_text('copy = ["x"]\nconfig-settings = { k = "x" }')
+    given = read_outside(None, ["copy=a", "config-settings.k=a", "copy=b", "config-settings.k=b"])
+    config = load_config(tmp_path, OutsideSettings.of(tmp_path, given))
+    assert (config.copy, config.config_settings) == (("a", "b"), {"k": ["a", "b"]})
+
+
+def test_a_list_and_a_named_list_of_archs_are_not_mixed():
+    with pytest.raises(InputError, match="--set archs"):
+        read_outside(None, ["archs=8.0", "archs.hopper=9.0a"])
+
+
+@pytest.mark.parametrize(
     ("assignment", "said"),
     [("strip", "not KEY=VALUE"), ("stripp=1", "strip"), ("strip=maybe", "--set strip")],
 )

@@ -21,6 +21,7 @@ from kernelwright.gpu_testing.suite_python import Torch
 from kernelwright.gpu_testing.wheel_fit import machine_misfit, system_misfit
 from kernelwright.gpu_testing.wheels import find_wheels, packages_in
 from kernelwright.record import BuildRecord
+from kernelwright.reporting import reporting_to
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
 
@@ -69,7 +70,9 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture
 def said():
-    return []
+    lines = []
+    with reporting_to(lines.append):
+        yield lines
 
 
 @pytest.fixture

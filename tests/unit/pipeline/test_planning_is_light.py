@@ -54,7 +54,7 @@ def test_a_half_deleted_install_is_listed(plan, tmp_path):
             (tools.folder / "bin" / name).touch()
         return []
 
-    tools.ensure(install, lambda line: None)
+    tools.ensure(install)
     assert tools.description not in plan(home)["downloads"]
     (tools.folder / "bin/patchelf").unlink()
     assert tools.description in plan(home)["downloads"]
