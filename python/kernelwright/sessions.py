@@ -65,7 +65,7 @@ def _register_build(root: Path, cells: list[Cell], interpreter: _Interpreter) ->
     @nox.parametrize("cell", [nox.param(cell.id, id=cell.id, tags=_tags(cell)) for cell in cells])
     def build(session: nox.Session, cell: str) -> None:
         """Build, repair and verify this cell's wheel."""
-        dist = Dist(root / ["dist", *_values_of("--out", session.posargs)][-1])
+        dist = Dist(root / ["dist", *_values_of("--out", session.posargs)][-1], root)
         if not built:
             atexit.register(_print_summary, dist, built)
         built.append(cell)

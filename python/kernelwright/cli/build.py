@@ -47,7 +47,8 @@ def build(options: argparse.Namespace, env: Environment) -> int:
         to_stdout(line)
     for each in matrix.dropped:
         to_stdout(f"Dropped {each.what}: {each.reason}")
-    dist, env = Dist(options.out or project.root / "dist"), _with_switches(env, options)
+    dist = Dist(options.out or project.root / "dist", options.origin)
+    env = _with_switches(env, options)
     force = options.force or options.verbose or options.self_check
     to_combine = []
     if options.combine or project.config.combine:

@@ -73,6 +73,7 @@ def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) 
         with reporting_to(to_stderr):  # The standard output may be JSON.
             source = stack.enter_context(opened(options.project, env))
             options.project = source.folder
+            options.origin = source.name if source.is_fetched else source.folder
             options.outside = OutsideSettings.of(source.folder, given)
             if source.is_fetched:
                 project = with_needed_settings(source.folder, given, None, env)

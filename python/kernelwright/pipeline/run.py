@@ -115,7 +115,7 @@ class Run:
                 ):
                     # Ctrl-C can make a cell fail, but it reaches this thread before the failure.
                     if outcome.error:
-                        self.dist.withdraw(outcome.cell.id)
+                        self.dist.note_failure(outcome.cell.id)
                     outcomes.append(outcome)
             finally:
                 interrupted.set()

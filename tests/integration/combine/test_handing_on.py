@@ -54,10 +54,14 @@ def dist(tmp_path, cells, wheel):
     return dist
 
 
-def test_it_goes_when_one_of_its_cells_does(dist, wheel):
+def test_it_is_outdated_when_a_cell_fails_and_goes_when_one_changes(dist, wheel, cells, tmp_path):
     dist.note_sources({".": "sources"})
     assert dist.holds(dist.combined()["combined"])
-    dist.withdraw("cu130.torch2.14")
+    dist.note_failure("cu130.torch2.14")
+    assert f"combined/{wheel.name}" in dist.outdated()
+    other = tmp_path / cells[2].name
+    other.write_bytes(cells[2].read_bytes() + b"\0")
+    dist.publish(other, describe_wheel(cells[2]).record, "9.0", "sources")
     assert not dist.combined()
     assert not (dist.folder / "combined" / wheel.name).exists()
 

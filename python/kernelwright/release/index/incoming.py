@@ -47,11 +47,8 @@ def _build_digests(dist: Dist) -> dict[str, str]:
 
     A wheel that was built from earlier sources is left out, with a notice.
     """
-    present, combined = dist.present_entries(), dist.combined().values()
-    current = [*present.values(), *(each for each in combined if each.is_made_of(present))]
-    digests = {entry.path: entry.sha256 for entry in current}
-    listed = {entry.path for entry in (*dist.entries().values(), *combined)}
-    outdated = sorted(listed - digests.keys())
+    digests = {entry.path: entry.sha256 for entry in dist.wheels() if not entry.outdated}
+    outdated = sorted(dist.outdated())
     if outdated and not digests:
         raise WrongWheelError(
             f"Every wheel in {dist.folder} was built from earlier sources.", "Build them again."
