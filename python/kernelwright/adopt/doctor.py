@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelwright.builder.installed_compilers import requested_archs
 from kernelwright.builder.machine_limits import machine_limits
 from kernelwright.config import Config
-from kernelwright.devices import Gpus, find_gpus
+from kernelwright.config.archs import requested_archs
+from kernelwright.devices import Gpus, device_finder, find_gpus
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
-from kernelwright.reporting import reporting_to, to_nowhere
 from kernelwright.text import size_text
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
 from kernelwright.toolchain.host import find_host_compiler, probe_compile
+from kernelwright.toolchain.toolkit import arch_support
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 
 T = TypeVar("T")
@@ -109,8 +109,9 @@ def _examine_toolchain(found: Findings, torch: TorchInstall | None, env: Environ
         return
     found.chosen_toolkit, found.chosen_because = str(choice.toolkit), choice.reason
     found.notes += choice.warnings
-    with reporting_to(to_nowhere):
-        archs = found.attempt(lambda: requested_archs(choice.toolkit, env, config=Config()))
+    devices = device_finder(env)
+    request = requested_archs(Config(), devices, env=env, gpus=devices)
+    archs = found.attempt(lambda: request.resolve(arch_support(choice.toolkit, env)))
     found.archs = str(archs) if archs else None
     if host:
         before = len(found.conflicts)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from kernelwright.arch.lists import (
     ANY_TOOLKIT,
@@ -24,6 +25,8 @@ from kernelwright.versions import Release
 
 #: Lists the capabilities of the visible GPUs. It is called only for the word "native".
 FindDevices = Callable[[], Collection[Capability]]
+#: Where a request can come from, best first. `config.archs.requested_archs` chooses.
+Source = Literal["given", "variable", "gpus", "project", "default"]
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,11 @@ class ArchRequest:
     #: The project's own sets, which overrule built-in sets of the same name.
     named: Mapping[str, str] = field(default_factory=dict, hash=False)
     ptx: PtxChoice = "as-listed"
-    #: A GPU whose arch is added if nothing in the list runs on it.
-    must_run_on: Capability | None = None
+    source: Source = "given"
+    #: GPUs whose archs are added if nothing in the list runs on them.
+    must_run_on: tuple[Capability, ...] = ()
+    #: Whether they get machine code even so, as their driver may be too old for the list's PTX.
+    natively: bool = False
 
     @property
     def name(self) -> str | None:
@@ -57,9 +63,12 @@ class ArchRequest:
         that it lacks is an error.
         """
         archs = self._read_list(self.text, self.origin, toolkit, note, ())
-        if self.must_run_on and not archs.runs_on(self.must_run_on):
-            own = ArchSet(frozenset({Arch(*self.must_run_on)}))
-            archs = archs.union(toolkit.require(own, "the GPU in use"))
+        for gpu in self.must_run_on:
+            own = ArchSet(frozenset({Arch(*gpu)}))
+            lacks_code = self.natively and not archs.runs_natively_on(gpu)
+            if not archs.runs_on(gpu) or (lacks_code and toolkit.builds(Arch(*gpu))):
+                archs = archs.union(toolkit.require(own, "this machine's GPU"))
+                note(f"{own} is added for this machine's GPU, which {self.origin} leaves out.")
         return self._with_chosen_ptx(archs)
 
     def resolve_aloud(self, toolkit: ArchSupport) -> ArchSet:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.flags import compile_command, macro_header
-from kernelwright.builder.launcher_setup import BuildContext
 from kernelwright.builder.library import Library
 from kernelwright.builder.ninja_graph import Action
-from kernelwright.errors import InputError, ToolchainError
+from kernelwright.errors import InputError
 from kernelwright.files import digest
 
 # With a runtime of its own, a library loads beside a torch of any CUDA major, or without one.
@@ -145,13 +145,8 @@ def _gpu_runtime(library: Library, context: BuildContext) -> Sequence[str]:
 
 
 def _check_needs(library: Library, context: BuildContext) -> None:
-    """Refuse a library that the installed torch or pybind11 can't build."""
+    """Refuse a library that the installed torch can't build."""
     torch = context.compilers.torch
-    if library.kind == "pybind11" and not context.compilers.pybind11_include:
-        raise ToolchainError(
-            f"{library.name} needs pybind11's headers, but neither it nor torch is installed.",
-            "Run `pip install pybind11`, and list it among the build requirements.",
-        )
     if torch and library.stable_abi and torch.release < library.stable_abi:
         raise InputError(
             f"{library.name} targets the stable ABI of torch {library.stable_abi}, "

@@ -6,12 +6,13 @@ import re
 from pathlib import Path
 
 from kernelwright.builder import hip_flags
-from kernelwright.builder.launcher_setup import BuildContext
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.library import DEVICE_SUFFIXES, OLDEST_PYTHON, Library
-from kernelwright.errors import InputError
+from kernelwright.errors import InputError, ToolchainError
 from kernelwright.files import digest
 from kernelwright.launcher.adjust import ARCH_OPTIONS
 from kernelwright.launcher.command_line import read_gcc, read_nvcc
+from kernelwright.toolchain.torch import import_path
 from kernelwright.versions import cxx_std_of
 
 Macro = tuple[str, str | None]
@@ -81,11 +82,24 @@ def _include_dirs(library: Library, context: BuildContext) -> list[Path]:
     folders += map(context.folder_showing, library.isolated_headers.values())
     if library.kind == "torch" and compilers.torch:
         folders += compilers.torch.include_dirs
-    if library.kind == "pybind11" and compilers.pybind11_include:
-        folders.append(compilers.pybind11_include)
+    if library.kind == "pybind11":
+        folders.append(_pybind11_include(library))
     if library.cuda and (toolkit := compilers.view or compilers.rocm):
         folders += toolkit.include_dirs
     return folders if library.kind == "plain" else [*folders, compilers.python_include]
+
+
+def _pybind11_include(library: Library) -> Path:
+    """Return the folder of the pybind11 package's headers, or else of torch's copy."""
+    for package in ("pybind11", "torch"):
+        for folder in import_path():
+            if (folder / package / "include/pybind11/pybind11.h").is_file():
+                return folder / package / "include"
+    raise ToolchainError(
+        f"{library.name} needs pybind11's headers, but neither it nor torch is installed.",
+        "Run `pip install pybind11`, and list it among the build requirements.",
+        code="missing-dependency",
+    )
 
 
 def _macros(library: Library, context: BuildContext) -> list[Macro]:

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from kernelwright import process
-from kernelwright.builder.launcher_setup import BuildContext
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.library import Library
 from kernelwright.builder.own_files import headers_near
 from kernelwright.environment import Environment

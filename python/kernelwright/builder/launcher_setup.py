@@ -2,79 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.cache.sccache_server import with_sccache
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.machine_limits import machine_limits
-from kernelwright.cell import Backend
 from kernelwright.config import Config
 from kernelwright.config.switches import Switches
 from kernelwright.environment import Environment
-from kernelwright.files import digest, plain_alias
+from kernelwright.files import plain_alias
 from kernelwright.launcher.settings import Settings
-from kernelwright.toolchain.host import HostCompiler
-from kernelwright.toolchain.rocm import RocmSdk
-from kernelwright.toolchain.toolkit import Toolkit
-from kernelwright.toolchain.torch import TorchInstall
 
 #: Thousands of C declarations each, which torch's CUDA headers bring into every source.
 _CUDA_LIBRARY_HEADERS = ("cublas", "cusparse", "cusolver", "cudss")
-
-
-class Compilers(NamedTuple):
-    """The compilers of one build, and the packages whose headers it may use."""
-
-    host: HostCompiler
-    #: Both are None for a build without CUDA. `view` is the toolkit as an ordinary CUDA_HOME.
-    toolkit: Toolkit | None
-    view: Toolkit | None
-    torch: TorchInstall | None
-    python_include: Path
-    #: Stands in the place of `toolkit`, for AMD's GPUs.
-    rocm: RocmSdk | None = None
-    #: Only a module that does without torch needs it.
-    pybind11_include: Path | None = None
-
-    @property
-    def backend(self) -> Backend:
-        return "cuda" if self.toolkit else "rocm" if self.rocm else "cpu"
-
-
-class BuildContext(NamedTuple):
-    """The compilers, archs and folders of one build."""
-
-    compilers: Compilers
-    archs: ArchSet
-    #: Holds the launcher's settings, journal and shims.
-    launcher_folder: Path
-    project: Path
-    #: The targets of a ROCm build.
-    gfx: Sequence[str] = ()
-    #: Keeps the objects apart from the launcher's files, where those belong to a cell.
-    subfolder: str = ""
-
-    @property
-    def shims(self) -> Path:
-        return self.launcher_folder / "bin"
-
-    @property
-    def folder(self) -> Path:
-        """The folder for objects and libraries."""
-        return self.launcher_folder / self.subfolder
-
-    def generated(self, library: str, name: str) -> Path:
-        """Return the place of a source that we write for a library.
-
-        It lies apart from the objects, as a new file beside a source makes its compile stale.
-        """
-        return self.folder / library / "generated" / name
-
-    def folder_showing(self, headers: Path) -> Path:
-        """The include folder that holds a link to `headers`, and nothing else."""
-        return self.folder / "headers" / digest(str(headers))[:8]
 
 
 def launcher_settings(context: BuildContext, config: Config, env: Environment) -> Settings:
@@ -84,7 +24,7 @@ def launcher_settings(context: BuildContext, config: Config, env: Environment) -
     concerns the launcher is added here and nowhere else.
     """
     env = Switches(env, config.env_prefix).with_max_jobs()
-    host, toolkit, view, torch, python_include, rocm, _ = context.compilers
+    host, toolkit, view, torch, python_include, rocm = context.compilers
     roots = {
         "project": context.project,
         "work": context.launcher_folder,
@@ -121,6 +61,7 @@ def launcher_settings(context: BuildContext, config: Config, env: Environment) -
         fast=config.fast if switch is None else switch,
         self_check=bool(env.switch("KERNELWRIGHT_SELF_CHECK")),
         verbose=bool(env.switch("KERNELWRIGHT_VERBOSE")),
+        **context.duties._asdict(),
     )
     return with_sccache(settings, env)
 

@@ -13,11 +13,11 @@ from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.build_plan import object_of, plan_libraries, shown_name
 from kernelwright.builder.cache.maintenance import prune_if_due
 from kernelwright.builder.cache.suspended_builds import naming_suspended_builds
+from kernelwright.builder.compilers import without_toolkit
+from kernelwright.builder.context import BuildContext, Duties
 from kernelwright.builder.diagnosis import compile_error, script_error
 from kernelwright.builder.hipify import hipified
-from kernelwright.builder.installed_compilers import cell_compilers
 from kernelwright.builder.launcher_setup import (
-    BuildContext,
     jobs_at_once,
     launcher_settings,
 )
@@ -34,6 +34,8 @@ from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, EXACT_ARCHS, Settings
 from kernelwright.launcher.shims import write_shims
 from kernelwright.reporting import say
+from kernelwright.toolchain.host import HostCompiler
+from kernelwright.toolchain.toolkit import toolkit_at
 
 #: Takes the linked file of each library by its name, while no other build can touch the files.
 Collect = Callable[[dict[str, Path]], None]
@@ -46,8 +48,6 @@ class LocalBuild:
     settings: Settings
     context: BuildContext
     env: Environment
-    #: Whether a cell has set the launcher up, and will tidy up after it.
-    is_in_cell: bool = False
     #: What ninja or make has printed, to explain a failure.
     _output: list[str] = field(default_factory=list)
 
@@ -57,15 +57,25 @@ class LocalBuild:
         file = env.get(CELL_VARIABLE)
         if not file:
             return None
-        settings = Settings.read(file)
-        archs, folder = ArchSet.from_canonical(settings.archs), Path(settings.folder)
-        context = BuildContext(cell_compilers(settings), archs, folder, project, (), "objects")
-        return cls(settings, context, env, is_in_cell=True)
+        cell = Settings.read(file)
+        host = HostCompiler(tuple(cell.cc), tuple(cell.cxx), Path(cell.ccbin), "")
+        compilers = without_toolkit(host)
+        if cell.nvcc:
+            view = toolkit_at(Path(cell.cuda_home), Path(cell.nvcc), cell.cuda_version, "the cell")
+            compilers = compilers._replace(toolkit=view, view=view)
+        archs = ArchSet.from_canonical(cell.archs)
+        duties = Duties(*(getattr(cell, name) for name in Duties._fields))
+        context = BuildContext(compilers, archs, Path(cell.folder), project, (), "objects", duties)
+        return cls(cell, context, env)
 
-    @classmethod
-    def on_machine(cls, context: BuildContext, config: Config, env: Environment) -> LocalBuild:
+    @staticmethod
+    def on_machine(context: BuildContext, config: Config, env: Environment) -> LocalBuild:
         """Return a build outside any cell, which sets the launcher up for itself."""
-        return cls(launcher_settings(context, config, env), context, env)
+        return _StandaloneBuild(launcher_settings(context, config, env), context, env)
+
+    def note(self, text: str) -> None:
+        """Tell of a choice. A cell shows it, and keeps it in the wheel's build record."""
+        Journal(self.settings.folder).note(text)
 
     def build(
         self, libraries: Sequence[Library], collect: Collect, *, serial: bool = False
@@ -148,16 +158,9 @@ class LocalBuild:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        """Hold the build folder's lock. Outside a cell, also write the launcher's shims."""
-        self.context.folder.mkdir(parents=True, exist_ok=True)
-        with locked(self.context.folder / "lock"), contextlib.ExitStack() as stack:
-            if not self.is_in_cell:
-                stack.enter_context(naming_suspended_builds(self.env.cache_dir))
-                write_shims(self.settings)
-                Journal(self.settings.folder).start()
+        """Hold the build folder's lock."""
+        with locked(self.context.folder / "lock"):
             yield
-        if not self.is_in_cell:
-            prune_if_due(self.env)
 
     def _expected_seconds(self, action: Action) -> float:
         return expected_seconds(str(action.inputs[0]), self.settings) if action.depfile else 0
@@ -177,3 +180,18 @@ class LocalBuild:
             if failures:
                 raise compile_error(failures[0], project, journal)
             raise script_error(self._output)
+
+
+class _StandaloneBuild(LocalBuild):
+    """A build that has no cell to write the launcher's shims, show notes or tidy the cache."""
+
+    def note(self, text: str) -> None:
+        say(text)
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        with super()._alone(), naming_suspended_builds(self.env.cache_dir):
+            write_shims(self.settings)
+            Journal(self.settings.folder).start()
+            yield
+        prune_if_due(self.env)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright import process
-from kernelwright.builder.launcher_setup import BuildContext
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.own_files import files_under
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, ToolchainError

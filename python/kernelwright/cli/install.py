@@ -34,11 +34,10 @@ def add_commands(commands: Commands) -> None:
 
 def install(options: argparse.Namespace, env: Environment) -> int:
     from kernelwright.develop.editable import install_editable
-    from kernelwright.install.building import TargetRun, dist_for
     from kernelwright.install.packages import install_wheel
     from kernelwright.install.settings import with_needed_settings
     from kernelwright.install.sources import opened
-    from kernelwright.install.target import cell_for, find_target
+    from kernelwright.install.target import TargetRun, cell_for, dist_for, find_target
 
     if options.debug and not options.editable:
         raise InputError("--debug is for an editable install.", "Add -e.")

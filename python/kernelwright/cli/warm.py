@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from kernelwright.cli.options import Commands, add_command
+from kernelwright.config.archs import requested_archs
 from kernelwright.config.loading import has_settings, load_config
 from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
@@ -51,7 +52,7 @@ def warm(options: argparse.Namespace, env: Environment) -> int:
         # Named sets are those of the project that is warmed, or else of the current folder.
         folders = filter(Path.is_dir, map(Path, options.targets))
         project = next(filter(has_settings, folders), Path())
-        request = load_config(project).arch_request(options.archs, "--archs", device_finder(env))
+        request = requested_archs(load_config(project), device_finder(env), given=options.archs)
     if options.explain:
         machine = Machine(env.variables)
         for spec in specs:

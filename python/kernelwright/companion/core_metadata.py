@@ -15,7 +15,6 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 import kernelwright
-from kernelwright.builder.installed_compilers import installed_torch, required_torch
 from kernelwright.builder.library import OLDEST_PYTHON
 from kernelwright.companion.version import runtime_version, version_of
 from kernelwright.compat import torches_that_load
@@ -24,6 +23,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError
 from kernelwright.jit.spec import Spec
 from kernelwright.project.companion_settings import Companion, binding_of
+from kernelwright.toolchain.torch import installed_torch, required_torch
 
 
 class Described(NamedTuple):

@@ -10,7 +10,6 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from kernelwright import process
-from kernelwright.builder.installed_compilers import import_path, installed_torch
 from kernelwright.compat import cuda_in_label, cuda_label, labelled
 from kernelwright.config import read_toml
 from kernelwright.environment import Environment
@@ -19,6 +18,7 @@ from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.project.checkout.snapshot import take_snapshot
 from kernelwright.project.companion_settings import FROZEN_RUNTIME, Companion
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
+from kernelwright.toolchain.torch import import_path, installed_torch
 from kernelwright.versions import Release
 
 #: With these, the runtime's backend would describe its compiled variant.

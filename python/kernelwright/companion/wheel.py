@@ -7,13 +7,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelwright.arch.lists import ArchSupport
+from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
-from kernelwright.builder.launcher_setup import BuildContext
+from kernelwright.builder.compilers import archs_to_build, kernel_compilers
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.local_build import LocalBuild
 from kernelwright.companion.core_metadata import describe
 from kernelwright.companion.version import require_true_label
 from kernelwright.config import load_config
+from kernelwright.config.archs import requested_archs
+from kernelwright.config.model import UNNAMED
 from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError
@@ -21,14 +24,13 @@ from kernelwright.files import digest
 from kernelwright.jit import source_fingerprint
 from kernelwright.jit.arch_choice import admitted
 from kernelwright.jit.build.compile_kernel import link_all
-from kernelwright.jit.build.compiler_choice import compilers_for
 from kernelwright.jit.build.kernel_library import library_of
 from kernelwright.jit.routes import companion_package
 from kernelwright.jit.spec import Spec
 from kernelwright.launcher.work_folders import BUILD_FOLDER
-from kernelwright.project.companion_settings import DEFAULT_ARCHS, Companion
+from kernelwright.project.companion_settings import Companion
 from kernelwright.reporting import say
-from kernelwright.toolchain.cuda import Toolkit, choose_toolkit, nvcc_archs
+from kernelwright.toolchain.cuda import choose_toolkit
 from kernelwright.wheel.archive import Member, file_member, pack
 
 _INIT = '"""Prebuilt kernels of {package}, for kernelwright.jit."""\n\n__version__ = "{version}"\n'
@@ -67,11 +69,13 @@ def _machine_build(companion: Companion, env: Environment) -> LocalBuild:
     settings = companion.settings
     if settings.verbose:
         env = Environment({**env.variables, "KERNELWRIGHT_VERBOSE": "1"})
-    compilers, archs = compilers_for(companion.specs, env), ArchSet()
+    with_cuda = any(spec.cuda for spec in companion.specs)
+    needs_torch = any(spec.uses_torch for spec in companion.specs)
+    compilers = kernel_compilers(env, with_cuda=with_cuda, needs_torch=needs_torch)
     if compilers.toolkit:
         # Kernels that do without torch are also only used beside a torch of their CUDA major.
         choose_toolkit([compilers.toolkit], compilers.torch)
-        archs = _archs(companion, compilers.toolkit, env)
+    archs = archs_to_build(arch_request(companion, env), compilers, env)
     parent = Path(os.path.expanduser(settings.build_dir or env.cache_dir / "builds")).absolute()
     folder = parent / f"kernel-cache-{digest(str(companion.root), repr(compilers))[:16]}"
     if not settings.incremental:
@@ -81,18 +85,14 @@ def _machine_build(companion: Companion, env: Environment) -> LocalBuild:
     return LocalBuild.on_machine(context, companion.config, env)
 
 
-def _archs(companion: Companion, toolkit: Toolkit, env: Environment) -> ArchSet:
-    """Return the archs to build. This machine's GPUs count only if "native" asks for them."""
-    named = {**load_config(companion.runtime).archs, **companion.config.archs}
-    config = dataclasses.replace(companion.config, archs=named)
-    support = ArchSupport(toolkit.release, nvcc_archs(toolkit, env))
-    if companion.settings.archs is not None:
-        text, origin = companion.settings.archs, companion.origins["archs"]
-    else:
-        usual = ArchSet.from_canonical(DEFAULT_ARCHS).archs
-        text = " ".join(str(arch) for arch in usual if support.builds(arch)) + "+PTX"
-        origin = "the default set"
-    return config.arch_request(text, origin, device_finder(env)).resolve_aloud(support)
+def arch_request(companion: Companion, env: Environment) -> ArchRequest:
+    """Return the archs asked for. This machine's GPUs count only if "native" names them."""
+    config, given, origin = companion.config, companion.settings.archs, companion.origins["archs"]
+    named = {**load_config(companion.runtime).archs, **config.archs}
+    if given is not None and origin == f"{config.origin}kernel-cache.archs":
+        named[UNNAMED], given = given, None  # The project's own list yields to the variables.
+    config = dataclasses.replace(config, archs=named)
+    return requested_archs(config, device_finder(env), given=given, origin=origin, env=env)
 
 
 def _buildable(specs: Sequence[Spec], archs: ArchSet) -> list[Spec]:

@@ -27,7 +27,7 @@ from kernelwright.files import locked, read_json, sha256_of, write_atomically, w
 from kernelwright.install.packages import install_wheel
 from kernelwright.install.settings import with_needed_settings
 from kernelwright.install.target import TargetEnvironment, cell_for, find_target
-from kernelwright.install.tools import tools_for_target
+from kernelwright.pipeline.tools import tools_for_target
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.declared import build_requirements
 from kernelwright.reporting import reporting_to, say, to_nowhere, write_line

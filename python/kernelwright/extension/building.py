@@ -8,24 +8,28 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.arch.gfx import read_gfx
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.compile_commands import write_compile_commands
-from kernelwright.builder.installed_compilers import requested_archs
-from kernelwright.builder.launcher_setup import BuildContext
-from kernelwright.builder.library import Library
+from kernelwright.builder.compilers import archs_to_build, installed_compilers
+from kernelwright.builder.context import BuildContext, Compilers
+from kernelwright.builder.library import DEVICE_SUFFIXES, Library
 from kernelwright.builder.local_build import LocalBuild
 from kernelwright.builder.make import merged_jobs
-from kernelwright.config import Config, load_config
-from kernelwright.config.switches import OUR_PREFIX, Switches
+from kernelwright.cell import Backend
+from kernelwright.config import Config, load_config, values
+from kernelwright.config.archs import requested_archs
+from kernelwright.config.switches import Switches
+from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
-from kernelwright.errors import InputError, did_you_mean
-from kernelwright.extension.backends import compilers_for, requested_gfx
+from kernelwright.errors import InputError, ToolchainError
+from kernelwright.extension.conditions import BACKENDS
 from kernelwright.extension.declare import Compiled, Declared, MakeLibrary
-from kernelwright.extension.selection import BuildTarget, Selector
+from kernelwright.extension.selection import Selector
+from kernelwright.extension.source_groups import Group
 from kernelwright.files import digest, replacing
-from kernelwright.launcher.journal import Journal
 from kernelwright.reporting import say
-from kernelwright.toolchain.torch import TorchInstall
+from kernelwright.toolchain.torch import TorchInstall, installed_torch
 
 
 class Destination(NamedTuple):
@@ -58,18 +62,19 @@ def build_all(
     config = load_config(project)
     switches = Switches(env, config.env_prefix)
     build = LocalBuild.in_cell(project, env) or _machine_build(extensions, config, switches)
-    journal, target = Journal(build.settings.folder), _target_of(build)
-    note = journal.note if target.in_cell else say
-    selector = Selector(target, switches, project, note)
-    libraries = _libraries(extensions, selector, target, config)
+    selector = Selector(build.context, switches, build.note)
+    libraries = []
+    for extension in (each for each in extensions if isinstance(each, Compiled)):
+        base = extension.library(build.context.compilers.backend, config.env_prefix)
+        base = dataclasses.replace(base, cxx_std=base.cxx_std or config.cxx_std)
+        if library := selector.library(extension.group(), base):
+            libraries.append(library)
     if config.kernels:
         from kernelwright.extension.kernels import with_stamps
 
         libraries = with_stamps(libraries, config, build.context)
-    made = [
-        each for each in extensions if isinstance(each, MakeLibrary) and _fits(each, target, note)
-    ]
-    _check_feature_switches(selector, switches, target)
+    made = [each for each in extensions if isinstance(each, MakeLibrary) and _fits(each, build)]
+    selector.check_switches()
     for name, found in selector.dependencies.items():
         say(f"{name} is at {found.root}.")
 
@@ -86,11 +91,10 @@ def build_all(
         build.build(libraries, collect, serial=serial)
     for job in merged_jobs(each.job for each in made):
         build.make(job, collect, serial=serial)
-    if target.in_cell:
-        origins = {name: found.origin for name, found in selector.dependencies.items()}
-        build.record_limits(
-            libraries, lambda name: destination(name).member, selector.features, origins
-        )
+    origins = {name: found.origin for name, found in selector.dependencies.items()}
+    build.record_limits(
+        libraries, lambda name: destination(name).member, selector.features, origins
+    )
     names = {each.name for each in libraries} | {each.name for each in made}
     torch_libraries = [each for each in libraries if each.kind == "torch"]
     return Built(names, torch_libraries, build.context.compilers.torch)
@@ -103,58 +107,91 @@ def _machine_build(
     env = switches.env
     compilers, archs = compilers_for(extensions, config, switches), ArchSet()
     if compilers.toolkit and config.device_code:
-        variables = ("TORCH_CUDA_ARCH_LIST", switches.variable("CUDA_ARCH_LIST"))
-        archs = requested_archs(compilers.toolkit, env, config=config, variables=variables)
-    gfx = requested_gfx(switches) if compilers.rocm else ()
+        devices = device_finder(env)
+        request = requested_archs(config, devices, env=env, gpus=devices)
+        archs = archs_to_build(request, compilers, env)
+    gfx = _requested_gfx(switches) if compilers.rocm else ()
     # Each toolchain has its own folder, so that no object ever crosses over.
     folder = env.cache_dir / "builds" / digest(str(Path.cwd()), repr(compilers))[:16]
     context = BuildContext(compilers, archs, folder, Path.cwd(), gfx)
     return LocalBuild.on_machine(context, config, env)
 
 
-def _target_of(build: LocalBuild) -> BuildTarget:
-    compilers = build.context.compilers
-    kit = compilers.toolkit or compilers.rocm
-    release = kit.release if kit else None
-    return BuildTarget(
-        compilers.backend, build.context.archs, build.context.gfx, release, build.is_in_cell
-    )
-
-
-def _libraries(
-    extensions: Sequence[Declared], selector: Selector, target: BuildTarget, config: Config
-) -> list[Library]:
-    libraries = []
-    for extension in (each for each in extensions if isinstance(each, Compiled)):
-        base = extension.library(target.backend, config.env_prefix)
-        base = dataclasses.replace(base, cxx_std=base.cxx_std or config.cxx_std)
-        libraries.append(selector.library(extension.group(), base))
-    return list(filter(None, libraries))
-
-
-def _fits(library: MakeLibrary, target: BuildTarget, note: Callable[[str], None]) -> bool:
+def _fits(library: MakeLibrary, build: LocalBuild) -> bool:
     """Tell whether a Makefile's library is for this build, and note why if it is not."""
-    reason = library.where.wrong_platform() or library.where.wrong_backend(target.backend)
-    if not library.where.backends and library.uses_cuda and target.backend == "cpu":
+    backend = build.context.compilers.backend
+    reason = library.where.wrong_platform() or library.where.wrong_backend(backend)
+    if not library.where.backends and library.uses_cuda and backend == "cpu":
         reason = "it uses the GPU, and this is a cpu build"
     if reason:
-        note(f"Left out {library.name}: {reason}.")
+        build.note(f"Left out {library.name}: {reason}.")
     return not reason
 
 
-def _check_feature_switches(selector: Selector, switches: Switches, target: BuildTarget) -> None:
-    """Refuse a <PREFIX>_ENABLE_ variable that has no effect."""
-    for name, is_on in selector.features.items():
-        if not is_on and switches.switch(f"ENABLE_{name}") and not target.is_cpu_cell:
-            raise InputError(
-                f"{switches.variable(f'ENABLE_{name}')} asks for {name}, but what holds it is off.",
-                "Switch on the feature that it is part of, or unset that variable.",
-            )
-    start, known = f"{switches.prefix}_ENABLE_", [name.lower() for name in selector.features]
-    for variable in sorted(switches.env.variables):
-        name = variable.removeprefix(start).lower()
-        if variable.startswith(start) and name not in known and switches.env.get(variable):
-            advice = did_you_mean(name, known) if known else "The project has none."
-            if switches.prefix != OUR_PREFIX:  # ours may be meant for another project
-                raise InputError(f"{variable} names no feature of this project.", advice)
-            say(f"Warning: {variable} names no feature of this project. {advice}")
+def compilers_for(extensions: Sequence[Declared], config: Config, switches: Switches) -> Compilers:
+    """Return the compilers that the extensions need, for the backend asked for or the usual one."""
+    asked = asked_backend(switches)
+    backend = asked or _usual_backend(config)
+    fitting = [each for each in extensions if not each.where.wrong_backend(backend)]
+    needs_torch = any(each.kind == "torch" for each in fitting)
+
+    def compilers(backend: Backend) -> Compilers:
+        return installed_compilers(backend, switches.env, needs_torch=needs_torch)
+
+    if backend == "cpu" or not any(_uses_gpu(each, features=True) for each in fitting):
+        return compilers("cpu")
+    try:
+        return compilers(backend)
+    except ToolchainError as error:
+        if not asked and not any(_uses_gpu(each, features=False) for each in fitting):
+            say(f"Building for the CPU, as only optional features need more: {error.message}")
+            return compilers("cpu")
+        if "cpu" in config.backends:
+            advice = f"{error.advice} {switches.variable('BUILD_CUDA')}=0 builds for the CPU alone."
+            raise ToolchainError(error.message, advice, code=error.code) from None
+        raise
+
+
+def asked_backend(switches: Switches) -> Backend | None:
+    """Return the backend that <PREFIX>_BACKEND or <PREFIX>_BUILD_CUDA names, if either does."""
+    named, with_cuda = switches.text("BACKEND"), switches.switch("BUILD_CUDA")
+    if named is None:
+        return None if with_cuda is None else "cuda" if with_cuda else "cpu"
+    backend: Backend = values.one_of(*BACKENDS)(named, switches.variable("BACKEND"))
+    if with_cuda not in (None, backend == "cuda"):
+        first, second = switches.variable("BACKEND"), switches.variable("BUILD_CUDA")
+        raise InputError(f"{first}={named} contradicts {second}.", "Unset one of them.")
+    return backend
+
+
+def _requested_gfx(switches: Switches) -> tuple[str, ...]:
+    """Return the AMD targets of a ROCm build, and say where they came from."""
+    variables = ("PYTORCH_ROCM_ARCH", switches.variable("ROCM_ARCH_LIST"))
+    variable = next(filter(switches.env.get, variables), None)
+    origin = variable or "the default set, as PYTORCH_ROCM_ARCH is not set"
+    targets = read_gfx(switches.env.variables[variable] if variable else "default", origin)
+    say(f"Building for {' '.join(targets)}, from {origin}.")
+    return targets
+
+
+def _usual_backend(config: Config) -> Backend:
+    torch = installed_torch()
+    if torch and torch.hip:
+        return "rocm"
+    if "cpu" in config.backends and torch and not torch.cuda:
+        say(f"Building for the CPU, as torch {torch.version} was built for no GPU.")
+        return "cpu"
+    return "cuda" if "cuda" in config.backends else "cpu"
+
+
+def _uses_gpu(extension: Declared, *, features: bool) -> bool:
+    """Tell whether an extension needs a GPU toolkit. `features` also counts its optional parts."""
+
+    def has_device_files(group: Group) -> bool:
+        own = any(file.suffix in DEVICE_SUFFIXES for file in group.files)
+        nested = (each for each in group.groups if features or not each.feature)
+        return own or any(map(has_device_files, nested))
+
+    if extension.uses_cuda or (extension.where.backends and "cpu" not in extension.where.backends):
+        return True
+    return isinstance(extension, Compiled) and has_device_files(extension.group())

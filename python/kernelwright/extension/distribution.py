@@ -15,7 +15,7 @@ from kernelwright.config import Config, load_config
 from kernelwright.config.switches import OUR_PREFIX, Switches
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, reported
-from kernelwright.extension.backends import compilers_for
+from kernelwright.extension.building import compilers_for
 from kernelwright.extension.command import BuildExtension
 from kernelwright.extension.declare import Declared
 from kernelwright.launcher.settings import CELL_VARIABLE

@@ -10,8 +10,7 @@ from typing import Any
 
 from setuptools.command.build_py import build_py
 
-from kernelwright.builder.installed_compilers import installed_torch
-from kernelwright.builder.launcher_setup import BuildContext
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.library import Library
 from kernelwright.config import Config
 from kernelwright.environment import Environment
@@ -23,6 +22,7 @@ from kernelwright.jit.build.kernel_library import source_files, stamped
 from kernelwright.jit.declarations import kernels_of
 from kernelwright.jit.spec import Kernels, Spec
 from kernelwright.reporting import notify, say
+from kernelwright.toolchain.torch import installed_torch
 
 WARM_VARIABLE = "KERNELWRIGHT_WARM"
 

@@ -13,33 +13,17 @@ from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.sets import Arch, ArchSet
 from kernelwright.builder import hip_flags
 from kernelwright.builder.build_plan import shown_name
-from kernelwright.builder.installed_compilers import import_path
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.library import DEVICE_SUFFIXES, Library, SourceOptions
-from kernelwright.cell import Backend
-from kernelwright.config.switches import Switches
-from kernelwright.errors import InputError, ToolchainError
+from kernelwright.config.switches import OUR_PREFIX, Switches
+from kernelwright.errors import InputError, ToolchainError, did_you_mean
 from kernelwright.extension.conditions import Where, words_of
 from kernelwright.extension.dependencies import Dependency, Finder, Found
 from kernelwright.extension.source_groups import Group, sources_matching
-from kernelwright.versions import Release
+from kernelwright.reporting import say
+from kernelwright.toolchain.torch import import_path
 
 _SUFFIXES_LEFT_OUT = {"cuda": (".hip",), "rocm": (), "cpu": DEVICE_SUFFIXES}
-
-
-class BuildTarget(NamedTuple):
-    """The backend and the GPUs that one build is for."""
-
-    backend: Backend
-    archs: ArchSet = ArchSet()
-    gfx: Sequence[str] = ()
-    #: Of CUDA or ROCm.
-    release: Release | None = None
-    in_cell: bool = False
-
-    @property
-    def is_cpu_cell(self) -> bool:
-        """Whether this is a CPU cell, which gets the GPU cells' feature switches but can't obey."""
-        return self.in_cell and self.backend == "cpu"
 
 
 class _Scope(NamedTuple):
@@ -83,11 +67,16 @@ class Selector:
     """Chooses each extension's sources, features and dependencies for one build."""
 
     def __init__(
-        self, target: BuildTarget, switches: Switches, project: Path, note: Callable[[str], None]
+        self, context: BuildContext, switches: Switches, note: Callable[[str], None]
     ) -> None:
-        """Each choice is told to `note`, in words that hold no path of this machine."""
-        self._target, self._switches, self._project, self._note = target, switches, project, note
-        self._finder = Finder(switches, project, import_path(), {})
+        """Tell each choice to `note`, in words that hold no path of this machine."""
+        self._context, self._switches, self._note = context, switches, note
+        self._backend = context.compilers.backend
+        toolkit = context.compilers.toolkit or context.compilers.rocm
+        self._release = toolkit.release if toolkit else None
+        #: A CPU wheel of a matrix gets the GPU wheels' feature switches, but can't obey them.
+        self._must_obey = not (context.duties.portable and self._backend == "cpu")
+        self._finder = Finder(switches, context.project, import_path(), {})
         #: Over all libraries so far: whether each feature is on, and where dependencies lie.
         self.features: dict[str, bool] = {}
         self.dependencies: dict[str, Found] = {}
@@ -96,7 +85,7 @@ class Selector:
         """Return `base` with all that `group` adds, or None if no source is for this build."""
         declared = {each.name: each for part in group.walk() for each in part.dependencies}
         self._finder = self._finder._replace(declared=declared)
-        chosen = self._if_it_fits(group, _Scope(self._target.archs, self._target.gfx), base.name)
+        chosen = self._if_it_fits(group, _Scope(self._context.archs, self._context.gfx), base.name)
         for line in chosen.notes:
             self._note(line)
         for name in filter(None, (part.feature for part in group.walk())):
@@ -107,8 +96,29 @@ class Selector:
             self.dependencies[found.dependency.name] = found
         return self._applied(chosen, base) if chosen.sources else None
 
+    def check_switches(self) -> None:
+        """Refuse a <PREFIX>_ENABLE_ variable that had no effect on any library."""
+        switches = self._switches
+        for name, is_on in self.features.items():
+            if self._must_obey and not is_on and switches.switch(f"ENABLE_{name}"):
+                variable = switches.variable(f"ENABLE_{name}")
+                raise InputError(
+                    f"{variable} asks for {name}, but what holds it is off.",
+                    "Switch on the feature that it is part of, or unset that variable.",
+                    code="feature-unavailable",
+                )
+        start, known = f"{switches.prefix}_ENABLE_", [name.lower() for name in self.features]
+        for variable in sorted(switches.env.variables):
+            name = variable.removeprefix(start).lower()
+            if variable.startswith(start) and name not in known and switches.env.get(variable):
+                message = f"{variable} names no feature of this project."
+                advice = did_you_mean(name, known) if known else "The project has none."
+                if switches.prefix != OUR_PREFIX:  # ours may be meant for another project
+                    raise InputError(message, advice, code="unknown-feature")
+                say(f"Warning: {message} {advice}")
+
     def _if_it_fits(self, group: Group, scope: _Scope, name: str) -> _Chosen:
-        reason = group.where.wrong_platform() or group.where.wrong_backend(self._target.backend)
+        reason = group.where.wrong_platform() or group.where.wrong_backend(self._backend)
         if group.limit:
             scope = _Scope(group.limit.of(scope.archs), group.limit.of_gfx(scope.gfx), scope.flags)
             if not (reason or scope.archs or scope.gfx):
@@ -136,16 +146,15 @@ class Selector:
         return chosen
 
     def _add_files(self, chosen: _Chosen, files: list[Path], scope: _Scope) -> None:
-        target = self._target
-        left_out = [file for file in files if file.suffix in _SUFFIXES_LEFT_OUT[target.backend]]
+        left_out = [file for file in files if file.suffix in _SUFFIXES_LEFT_OUT[self._backend]]
         if left_out:
             chosen.notes.append(
-                f"Left out {self._shown(left_out)}: this is a {target.backend} build."
+                f"Left out {self._shown(left_out)}: this is a {self._backend} build."
             )
         for file in (file for file in files if file not in left_out):
             if not file.is_file():
                 raise InputError(f"The source {file} does not exist.")
-            is_other = file.suffix in DEVICE_SUFFIXES and scope.archs != target.archs
+            is_other = file.suffix in DEVICE_SUFFIXES and scope.archs != self._context.archs
             chosen.sources[file] = SourceOptions(
                 scope.flags, scope.archs if is_other else None, scope.gfx or None
             )
@@ -162,15 +171,14 @@ class Selector:
             return self._switched_on(group, scope, name)
         except (_Unavailable, ToolchainError) as problem:
             reason, *advice = problem.args
-            if asked and not self._target.is_cpu_cell:
+            if asked and self._must_obey:
                 message = f"{variable} asks for {name}, but {reason.rstrip('.')}."
-                raise InputError(
-                    message, *advice or [f"Change that, or unset {variable}."]
-                ) from None
+                cure = advice[0] if advice else f"Change that, or unset {variable}."
+                raise InputError(message, cure, code="feature-unavailable") from None
             return _Chosen(notes=[f"Feature {name} is off: {reason.rstrip('.')}."])
 
     def _switched_on(self, group: Group, scope: _Scope, name: str) -> _Chosen:
-        backend = self._target.backend
+        backend = self._backend
         if reason := group.where.wrong_platform() or group.where.wrong_backend(backend):
             raise _Unavailable(reason)
         for dependency in (each for each in group.dependencies if not self._applies(each)):
@@ -192,9 +200,9 @@ class Selector:
         if not targeted:
             needed = " or ".join("{}.{}".format(*arch.capability) for arch in wanted)
             raise _Unavailable(f"it needs {needed}, and this build is for {self._gpus_text}")
-        possible = frozenset(filter(ArchSupport(self._target.release).builds, targeted))
+        possible = frozenset(filter(ArchSupport(self._release).builds, targeted))
         if not possible:
-            raise _Unavailable(f"CUDA {self._target.release} can't build {targeted[0]}")
+            raise _Unavailable(f"CUDA {self._release} can't build {targeted[0]}")
         # What was requested in just this form keeps its PTX.
         return ArchSet(possible, request.ptx & possible)
 
@@ -203,21 +211,21 @@ class Selector:
 
     def _applies(self, dependency: Dependency) -> bool:
         where = Where.read(dependency.backends, (), dependency.name)
-        return not where.wrong_backend(self._target.backend)
+        return not where.wrong_backend(self._backend)
 
     def _flags_of(self, group: Group) -> Sequence[str]:
         for_nvcc = any(file.suffix == ".cu" for file in group.all_files)
-        if self._target.backend == "rocm" and for_nvcc and group.where.backends != ("rocm",):
+        if self._backend == "rocm" and for_nvcc and group.where.backends != ("rocm",):
             return hip_flags.from_nvcc(group.flags, self._shown(group.all_files))
         return group.flags
 
     def _applied(self, chosen: _Chosen, base: Library) -> Library:
         """Return `base` with the chosen sources, and the macros that tell them of the choices."""
         prefix, defines = self._switches.prefix, list(chosen.defines)
-        on_gpu = self._target.backend != "cpu" and (base.cuda or chosen.has_device_sources)
-        backend = self._target.backend.upper() if on_gpu else "CPU"
+        on_gpu = self._backend != "cpu" and (base.cuda or chosen.has_device_sources)
+        backend = self._backend.upper() if on_gpu else "CPU"
         defines.append(f"{prefix}_BACKEND_{backend}")
-        if on_gpu and (release := self._target.release):
+        if on_gpu and (release := self._release):
             defines.append(
                 f"{prefix}_{backend}_VERSION={release.major * 1000 + release.minor * 10}"
             )
@@ -248,10 +256,10 @@ class Selector:
 
     @property
     def _gpus_text(self) -> str:
-        return str(self._target.archs) or " ".join(self._target.gfx) or "no GPU"
+        return str(self._context.archs) or " ".join(self._context.gfx) or "no GPU"
 
     def _shown(self, files: Sequence[Path]) -> str:
-        return ", ".join(shown_name(file, self._project) for file in files)
+        return ", ".join(shown_name(file, self._context.project) for file in files)
 
 
 def _sources_of(found: list[Found], group: Group) -> list[Path]:

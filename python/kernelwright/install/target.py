@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelwright.arch.lists import ArchSupport
@@ -12,13 +12,20 @@ from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell, TorchSource
 from kernelwright.config import Config
+from kernelwright.config.archs import requested_archs
 from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, InputError, ToolchainError
+from kernelwright.files import digest
+from kernelwright.pipeline.dist import Dist
+from kernelwright.pipeline.run import Run
+from kernelwright.pipeline.tools import Tools, tools_for_target
+from kernelwright.project.companions import project_of
+from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits, nvcc_archs
-from kernelwright.toolchain.python import describe
-from kernelwright.toolchain.toolkit import is_program
+from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
+from kernelwright.toolchain.python import Python, describe
+from kernelwright.toolchain.toolkit import arch_support, is_program
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release, known_cudas
 
@@ -26,19 +33,27 @@ _INTO_ADVICE = "Activate the environment that has your torch, or name it with --
 
 
 @dataclass(frozen=True)
-class TargetEnvironment:
+class TargetEnvironment(Python):
     """A user's own environment. A build reads it, and only the final install changes it."""
 
-    python: Path
-    prefix: Path
-    release: Release
-    #: The interpreter that the environment was made from.
-    base_python: Path
-    #: Where packages are installed.
-    site_dir: Path
-    #: Every folder that it imports from, apart from the standard library, in import order.
-    import_dirs: tuple[Path, ...]
     torch: TorchInstall
+
+
+@dataclass(frozen=True)
+class TargetRun(Run):
+    """A run whose cell is built against the torch of `target`."""
+
+    target: TargetEnvironment = field(kw_only=True)
+
+    def tools(self, cell: Cell, *, to_build: bool = False) -> Tools:
+        project = project_of(cell, self.project)
+        requirements = build_requirements(project.root, project.config)
+        return tools_for_target(self.target, cell, requirements, self.env)
+
+
+def dist_for(name: str, target: TargetEnvironment, env: Environment) -> Dist:
+    """Return the folder that keeps the wheel and the log of one project for one environment."""
+    return Dist(env.home / "installs" / f"{name}-{digest(str(target.prefix))[:10]}")
 
 
 def find_target(into: Path | None, env: Environment) -> TargetEnvironment:
@@ -64,15 +79,7 @@ def find_target(into: Path | None, env: Environment) -> TargetEnvironment:
         )
     if found.site_dir.exists() and not os.access(found.site_dir, os.W_OK):
         raise InputError(f"{found.site_dir} can't be written to.", _INTO_ADVICE)
-    return TargetEnvironment(
-        python=python,
-        prefix=found.prefix,
-        release=found.release,
-        base_python=found.base_program,
-        site_dir=found.site_dir,
-        import_dirs=found.import_dirs,
-        torch=found.torch,
-    )
+    return TargetEnvironment(**vars(found))
 
 
 def cell_for(
@@ -83,16 +90,17 @@ def cell_for(
     *,
     system: bool = False,
 ) -> Cell:
-    """Return the cell for the target's Python and torch, and for `archs` or else the GPUs here."""
+    """Return the cell for the target's Python and torch. `archs` is the list of --archs."""
     torch = target.torch
     if torch.cuda is None:
         raise ToolchainError(
             f"torch {torch.version} in {target.prefix} was built without CUDA.",
             "Install a CUDA build of torch there first.",
+            code="wrong-torch-build",
         )
     if system:
         toolkit = choose_toolkit(find_toolkits(env, target.import_dirs), torch).toolkit
-        support = ArchSupport(toolkit.release, nvcc_archs(toolkit, env))
+        support = arch_support(toolkit, env)
         cuda = toolkit.release
     else:
         cuda = _cuda_to_provision(torch.cuda)
@@ -122,19 +130,22 @@ def _cuda_to_provision(torch_cuda: Release) -> Release:
         raise ToolchainError(
             f"This torch was built with CUDA {torch_cuda}, which can't be provisioned.",
             f"Install a CUDA {torch_cuda.major} toolkit and pass --system, or use a newer torch.",
+            code="no-toolkit",
         )
     return nearest
 
 
 def _arch_request(archs: str | None, config: Config, env: Environment) -> ArchRequest:
     devices = device_finder(env)
-    if archs is not None:
-        return config.arch_request(archs, "--archs", devices)
-    if devices():
-        return config.arch_request("native", "this machine's GPUs", devices)
-    if listed := env.get("TORCH_CUDA_ARCH_LIST"):
-        return config.arch_request(listed, "TORCH_CUDA_ARCH_LIST", devices)
-    raise ArchError(
-        "No GPU is visible on this machine, so the archs to build for are not known.",
-        'Name those of the GPUs that will run it, such as --archs "8.0 9.0", or --archs default.',
-    )
+    request = requested_archs(config, devices, given=archs, env=env, gpus=devices)
+    if request.source == "default":
+        raise ArchError(
+            "No GPU is visible on this machine, so the archs to build for are not known.",
+            'Name the GPUs that will run it, such as --archs H100 or --archs "8.0 9.0", '
+            "or pass --archs default.",
+            code="no-gpu",
+        )
+    if request.source == "variable":
+        # It may have been set for other machines, and what is installed must run on this one.
+        return replace(request, must_run_on=tuple(devices()), natively=True)
+    return request

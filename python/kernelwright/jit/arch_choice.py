@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 
 from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import Arch, ArchSet
+from kernelwright.config import Config, load_config
+from kernelwright.config.archs import TORCH_VARIABLE, requested_archs
+from kernelwright.config.loading import CONFIG_NAME
+from kernelwright.environment import Environment
 from kernelwright.jit.kernel import Kernel
 from kernelwright.jit.machine import Machine
 from kernelwright.jit.stamp import Stamp
@@ -15,22 +22,34 @@ from kernelwright.launcher.adjust import archs_in
 from kernelwright.launcher.command_line import read_nvcc
 from kernelwright.versions import Release
 
-LIST_VARIABLE = "TORCH_CUDA_ARCH_LIST"
-
 _ANY_LATER_GPU = 9999
 
 
 def usual_request(spec: Kernel, machine: Machine) -> ArchRequest:
     """Returns the request of a plain load, which always includes the GPU in use."""
-    if own := archs_in(read_nvcc(spec.nvcc_flags)):
-        text, origin = str(own), "its nvcc flags"
-    elif listed := machine.get(LIST_VARIABLE):
-        text, origin = listed, LIST_VARIABLE
-    elif machine.device:
-        text, origin = str(Arch(*machine.device)), "the GPU in use"
-    else:
-        text, origin = "default", "the default set, as no GPU is visible"
-    return ArchRequest(text, origin, lambda: machine.devices, must_run_on=machine.device)
+    own = archs_in(read_nvcc(spec.nvcc_flags))
+    in_use = (machine.device,) if machine.device else ()
+    request = requested_archs(
+        Config() if own else settings_for(spec),
+        lambda: machine.devices,
+        given=str(own) or None,
+        origin="its nvcc flags",
+        # A load that finds its kernel built reads no settings, so it knows no project's prefix.
+        env=Environment({TORCH_VARIABLE: machine.get(TORCH_VARIABLE)}),
+        gpus=lambda: in_use,
+        for_later_gpus=False,
+    )
+    return replace(request, must_run_on=in_use)
+
+
+def settings_for(spec: Kernel) -> Config:
+    """Return the settings of the project that holds the kernel. An installed package has none."""
+    root = Path(spec.root)
+    if spec.root and {"site-packages", "dist-packages"}.isdisjoint(root.parts):
+        for folder in (root, *root.parents):
+            if any(os.path.isfile(folder / name) for name in ("pyproject.toml", CONFIG_NAME)):
+                return load_config(folder)
+    return Config()
 
 
 def archs_for(spec: Kernel, archs: ArchSet) -> ArchSet:

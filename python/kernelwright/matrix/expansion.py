@@ -15,6 +15,7 @@ from kernelwright.arch.request import ArchRequest, FindDevices
 from kernelwright.arch.sets import Arch, ArchSet
 from kernelwright.cell import Backend, Cell, TorchAbi, TorchSource
 from kernelwright.config import Config, Selector, Target
+from kernelwright.config.archs import requested_archs
 from kernelwright.config.model import UNNAMED, Override
 from kernelwright.config.values import LATEST, is_one_torch
 from kernelwright.errors import ArchError, ConfigError, did_you_mean
@@ -71,10 +72,9 @@ class Axes:
 
 def configured_archs(config: Config, devices: FindDevices = tuple) -> list[ArchRequest]:
     """Returns a request for each set in the settings, or else for the default set."""
-    if UNNAMED in config.archs:
-        return [config.arch_request(config.archs[UNNAMED], f"{config.origin}archs", devices)]
-    named = [config.arch_request(n, f"{config.origin}archs.{n}", devices) for n in config.archs]
-    return named or [config.arch_request("default", "the default arch set")]
+    if UNNAMED in config.archs or not config.archs:
+        return [requested_archs(config, devices)]
+    return [config.arch_request(n, f"{config.origin}archs.{n}", devices) for n in config.archs]
 
 
 def expand(

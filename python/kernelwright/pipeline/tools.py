@@ -1,4 +1,4 @@
-"""The toolchain and environments of one cell."""
+"""The tools of one cell: all ours, this Python's, or ours around the torch of a user's Python."""
 
 from __future__ import annotations
 
@@ -6,19 +6,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright.arch.lists import ArchSupport
+from kernelwright.builder.context import TO_INSTALL, TO_SHIP, Duties
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
+from kernelwright.files import write_atomically
 from kernelwright.project.light_torch import headers_suffice
 from kernelwright.project.planning import Project
+from kernelwright.provision.completeness import SHARED_TORCH_NAME
+from kernelwright.provision.conda import channel
+from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.conda.toolchain import Toolchain, provision_toolchain
-from kernelwright.provision.pins import Pins
+from kernelwright.provision.install_dir import InstallDir
+from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_env import PythonEnv, current_python_env, provision_python_env
+from kernelwright.provision.python_packages import uv
+from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
 from kernelwright.provision.python_packages.wheel_tools import provision_wheel_tools
+from kernelwright.provision.torch.full_install import check_cuda
 from kernelwright.reporting import say
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits, nvcc_archs
+from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
 from kernelwright.toolchain.host import find_host_compiler
+from kernelwright.toolchain.python import Python
+from kernelwright.toolchain.toolkit import arch_support
 from kernelwright.toolchain.torch import TorchInstall
+
+#: torch's headers include those of these libraries, which our toolkits leave to NVIDIA's wheels.
+_CUDA_LIBRARIES = "cuda-toolkit[cublas,cufft,curand,cusolver,cusparse,nvrtc]"
 
 
 class Tools(NamedTuple):
@@ -28,6 +41,7 @@ class Tools(NamedTuple):
     python: PythonEnv
     #: Holds auditwheel and patchelf.
     wheel_tools: Path
+    duties: Duties = TO_SHIP
 
     @property
     def torch(self) -> TorchInstall:
@@ -45,19 +59,73 @@ def tools_for(
     """Find or install a cell's tools. To build `project`, torch's headers may be enough."""
     if cell.system:
         python = current_python_env(env)
-        choice = choose_toolkit(find_toolkits(env, python.site_dirs), python.torch, cell.cuda)
-        for warning in choice.warnings:
-            say(warning)
-        toolchain = Toolchain(choice.toolkit, find_host_compiler(env), ())
+        toolchain = _installed_toolchain(cell, python.torch, python.site_dirs, env)
     else:
         toolchain = provision_toolchain(cell.cuda, env, pins)
         if cell.archs:
             # This fails before gigabytes of torch are fetched.
-            support = ArchSupport(cell.cuda, nvcc_archs(toolchain.toolkit, env))
-            support.require(cell.archs, f"The archs of {cell.id}")
+            arch_support(toolchain.toolkit, env).require(cell.archs, f"The archs of {cell.id}")
         only_headers = project and headers_suffice(project.root, cell, env, pins)
         stubs_by = toolchain.host if only_headers else None
         python = provision_python_env(
             cell.python, cell.torch, cell.cuda, requirements, env, pins, stubs_by=stubs_by
         )
     return Tools(toolchain, python, provision_wheel_tools(env, pins))
+
+
+def tools_for_target(
+    target: Python, cell: Cell, requirements: Sequence[str], env: Environment
+) -> Tools:
+    """Find or install the tools that build for a user's own Python, which is not changed."""
+    assert target.torch is not None
+    if cell.system:
+        toolchain = _installed_toolchain(cell, target.torch, target.import_dirs, env)
+    else:
+        check_cuda(target.torch, cell.cuda)
+        toolchain = provision_toolchain(cell.cuda, env)
+        # A torch from conda, or one built from source, came without NVIDIA's wheels.
+        if not any(any(each.glob("nvidia/*/include/cusparse.h")) for each in target.import_dirs):
+            requirements = [*requirements, f"{_CUDA_LIBRARIES}=={cell.cuda}.*"]
+    python = _build_environment(target, cell, requirements, env)
+    return Tools(toolchain, python, provision_wheel_tools(env, UNLOCKED), TO_INSTALL)
+
+
+def _installed_toolchain(
+    cell: Cell, torch: TorchInstall | None, site_dirs: Sequence[Path], env: Environment
+) -> Toolchain:
+    choice = choose_toolkit(find_toolkits(env, site_dirs), torch, cell.cuda)
+    for warning in choice.warnings:
+        say(warning)
+    return Toolchain(choice.toolkit, find_host_compiler(env), ())
+
+
+def _build_environment(
+    target: Python, cell: Cell, requirements: Sequence[str], env: Environment
+) -> PythonEnv:
+    """Return a small venv with the build requirements, which also sees the target's packages."""
+    wanted = parse_requirements(requirements, target.release)
+    needed = with_build_tools(wanted, target.release, target.torch)
+    # Our own GCC needs a Python whose headers are whole, and the target's may have none.
+    interpreter = target.base_python
+    if not cell.system:
+        interpreter = provision_interpreter(target.release, env, UNLOCKED)
+    directory = InstallDir.named(
+        env.home / "envs" / f"tools-py{target.release}",
+        [channel.subdir(), str(interpreter), *map(str, target.import_dirs), *needed],
+        f"build tools outside {target.prefix}: {', '.join(needed)}",
+        "bin/python",
+    )
+
+    def install() -> tuple[str, ...]:
+        packages = uv.create_venv(
+            directory.folder, interpreter, needed, None, env, excluded=["torch"]
+        )
+        listing = "".join(f"{folder}\n" for folder in target.import_dirs)
+        write_atomically(uv.site_dir(directory.folder) / SHARED_TORCH_NAME, listing)
+        return packages
+
+    directory.ensure(install, env)
+    site_dirs = (uv.site_dir(directory.folder), *target.import_dirs)
+    packages = uv.installed_packages(site_dirs)
+    program = directory.folder / "bin/python"
+    return PythonEnv(program, directory.folder, site_dirs, target.torch, packages)

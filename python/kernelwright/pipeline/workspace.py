@@ -15,7 +15,8 @@ import pyproject_hooks
 
 import kernelwright
 from kernelwright import process
-from kernelwright.builder.launcher_setup import BuildContext, Compilers, launcher_settings
+from kernelwright.builder.context import BuildContext, Compilers
+from kernelwright.builder.launcher_setup import launcher_settings
 from kernelwright.cell import Cell
 from kernelwright.config import Config
 from kernelwright.config.loading import OUTSIDE_VARIABLE
@@ -146,15 +147,12 @@ def prepare_workspace(
     compilers = Compilers(host, toolkit, view, tools.torch, python_include)
     if cell.backend == "cpu":
         compilers = compilers._replace(toolkit=None, view=None)
-    context = BuildContext(compilers, cell.archs, folder / "launcher", top)
+    context = BuildContext(compilers, cell.archs, folder / "launcher", top, duties=tools.duties)
     settings = launcher_settings(context, config, env)
     roots = {"parent": str(top.parent), "venv": str(tools.python.prefix), **settings.roots}
     settings = settings._replace(
         roots={name: path for name, path in roots.items() if path != "/usr"},
         stand_in_archs=str(variables.spelling_for_torch(cell.archs, tools.torch)),
-        portable=True,
-        one_host_compiler=True,
-        records_links=True,
         debug_info=not config.strip,
     )
     shims = write_shims(settings)

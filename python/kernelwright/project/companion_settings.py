@@ -17,7 +17,6 @@ from kernelwright.jit.spec import Kernels, Spec
 from kernelwright.matrix.expansion import Binding
 from kernelwright.versions import Release
 
-DEFAULT_ARCHS = "7.5 8.0 8.6 8.9 9.0 10.0 12.0+PTX"
 #: Where an sdist keeps what it needs of the runtime project.
 FROZEN_RUNTIME = "_runtime"
 
@@ -102,7 +101,7 @@ def settings_for_cells(root: Path, config: Config) -> tuple[Config, Binding]:
     own_archs = {"default": companion.settings.archs} if companion.settings.archs else {}
     merged = replace(
         companion.config,
-        archs=config.archs or own_archs or companion.config.archs or {"default": DEFAULT_ARCHS},
+        archs=config.archs or own_archs or companion.config.archs,
         device_code=any(spec.cuda for spec in companion.specs),
         build_requires=(*config.build_requires, *companion.build_requires),
         external_libraries=(*config.external_libraries, "libtvm_ffi.so"),
@@ -124,7 +123,7 @@ def _overrides(env: Environment, config_settings: Mapping[str, Any]) -> dict[str
     """Return the text and the origin of each key that a variable or a config setting gives."""
     keys, found = keys_of(KernelCache), {}
     # Of two entries for one key, the later one wins.
-    variables = [("archs", "TORCH_CUDA_ARCH_LIST"), ("archs", "TVM_FFI_CUDA_ARCH_LIST")]
+    variables = [("archs", "TVM_FFI_CUDA_ARCH_LIST")]
     variables += [(key, _VARIABLE_PREFIX + field.name.upper()) for key, field in keys.items()]
     for key, variable in variables:
         if text := env.get(variable):

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from kernelwright.arch.sets import Arch
 from kernelwright.cell import Backend, Cell, TorchSource
 from kernelwright.config import Config, Target, load_config
+from kernelwright.config.archs import requested_archs
 from kernelwright.config.model import OutsideSettings
 from kernelwright.config.values import is_one_torch
 from kernelwright.devices import device_finder
@@ -92,7 +93,7 @@ def _own_matrix(
     config = project.config
     torches = TorchAxis(project.root, lock_folder, env)
     devices = device_finder(env)
-    archs = [config.arch_request(text, "--archs", devices) for text in overrides.archs]
+    archs = [requested_archs(config, devices, given=text) for text in overrides.archs]
     archs = archs or configured_archs(config, devices)
     running = running_python()
     if overrides.system or config.system:
@@ -204,7 +205,8 @@ def _installed_target(
 ) -> tuple[Target, Collection[Arch] | None]:
     """Return the target of system mode, and an arch reader for its toolkit."""
     from kernelwright.provision.python_env import current_python_env
-    from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits, nvcc_archs
+    from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
+    from kernelwright.toolchain.toolkit import nvcc_archs
 
     python = current_python_env(env)
     assert python.torch is not None

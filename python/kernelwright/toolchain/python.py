@@ -45,14 +45,14 @@ print("\\n" + json.dumps(facts))
 class Python:
     """One interpreter, with the environment that it runs in."""
 
-    program: Path
+    python: Path
     #: As in `sys.implementation.name`.
     implementation: str
     release: Release
     is_debug_build: bool
     prefix: Path
     #: The interpreter that the environment was made from.
-    base_program: Path
+    base_python: Path
     #: Where Python.h belongs. It need not be there.
     include_dir: Path
     #: Where packages are installed.
@@ -95,12 +95,12 @@ def describe(
     if torch:
         import_dirs.append(torch.site_dir)  # An editable torch is found through a hook.
     return Python(
-        program=program,
+        python=program,
         implementation=facts["implementation"],
         release=parse_python(facts["version"], str(program)),
         is_debug_build=facts["debug"],
         prefix=prefix,
-        base_program=Path(facts["base"]).resolve(),
+        base_python=Path(facts["base"]).resolve(),
         include_dir=Path(facts["include"]),
         site_dir=Path(facts["site"]),
         import_dirs=tuple(dict.fromkeys(import_dirs)),

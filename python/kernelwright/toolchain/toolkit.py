@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelwright import process
+from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.sets import Arch
 from kernelwright.environment import Environment
 from kernelwright.errors import CommandError, ToolchainError
@@ -86,6 +87,10 @@ def nvcc_archs(toolkit: Toolkit, env: Environment) -> frozenset[Arch]:
             f"Check that `{toolkit.nvcc} --list-gpu-arch` runs, or use another toolkit.",
         )
     return archs
+
+
+def arch_support(toolkit: Toolkit, env: Environment) -> ArchSupport:
+    return ArchSupport(toolkit.release, nvcc_archs(toolkit, env))
 
 
 def ask_nvcc(nvcc: Path, arguments: list[str], env: Environment) -> str:

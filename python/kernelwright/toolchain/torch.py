@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,6 +47,27 @@ def find_torch(search_path: Sequence[Path]) -> TorchInstall | None:
         if (folder / "torch/version.py").is_file():
             return _read_torch(folder.absolute() / "torch")
     return None
+
+
+def import_path() -> list[Path]:
+    return [Path(entry).absolute() for entry in sys.path]
+
+
+def installed_torch() -> TorchInstall | None:
+    """Return the torch of the running Python, or None."""
+    return find_torch(import_path())
+
+
+def required_torch() -> TorchInstall:
+    torch = installed_torch()
+    if torch is None:
+        raise ToolchainError(
+            f"Compiling needs torch, and there is none in {sys.prefix}.",
+            "Install it, and build with `pip install --no-build-isolation .`, "
+            "so that the extension fits the torch that will load it.",
+            code="no-torch",
+        )
+    return torch
 
 
 def _read_torch(root: Path) -> TorchInstall:

@@ -21,13 +21,13 @@ from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder import hip_flags
 from kernelwright.builder.build_plan import plan_libraries
-from kernelwright.builder.launcher_setup import BuildContext, Compilers
+from kernelwright.builder.context import TO_SHIP, BuildContext, Compilers, Duties
 from kernelwright.config import Config
 from kernelwright.config.switches import Switches
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ToolchainError
-from kernelwright.extension.backends import asked_backend, compilers_for
-from kernelwright.extension.selection import BuildTarget, Selector
+from kernelwright.extension.building import asked_backend, compilers_for
+from kernelwright.extension.selection import Selector
 from kernelwright.toolchain import rocm
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.toolchain.toolkit import toolkit_at
@@ -50,11 +50,23 @@ def in_a_project(tmp_path, monkeypatch):
     touch("a.cpp", "b.cpp", "k.cu", "w.cu", "h.hip")
 
 
-def select(extension, request="9.0", backend="cuda", cuda=(13, 0), in_cell=False, **variables):
+def context_for(request, backend="cuda", cuda=(13, 0), torch="2.11.0"):
+    install = TorchInstall(Path("/torch"), torch, Release(13, 0), None, True)
+    host = HostCompiler(("gcc",), ("g++",), Path("g++"), "")
+    compilers = Compilers(host, None, None, install, Path("/python"))
+    if backend == "cuda":
+        toolkit = toolkit_at(Path("/cuda"), Path("/cuda/bin/nvcc"), str(Release(*cuda)), "a test")
+        compilers = compilers._replace(toolkit=toolkit, view=toolkit)
+    if backend == "rocm":
+        compilers = compilers._replace(rocm=rocm.RocmSdk(Path("/rocm"), Release(7, 0), Path(), ""))
     wanted = archs(request if backend == "cuda" else "")
     gfx = request.split() if backend == "rocm" else ()
-    goal = BuildTarget(backend, wanted, gfx, Release(*cuda), in_cell)
-    selector = Selector(goal, Switches(Environment(variables), "P"), Path.cwd(), print)
+    return BuildContext(compilers, wanted, Path("/build"), Path.cwd(), gfx)
+
+
+def select(extension, request="9.0", backend="cuda", cuda=(13, 0), duties=None, **variables):
+    context = context_for(request, backend, cuda)._replace(duties=duties or Duties())
+    selector = Selector(context, Switches(Environment(variables), "P"), print)
     return selector.library(extension.group(), extension.library(backend, "P"))
 
 
@@ -63,11 +75,7 @@ def names(library):
 
 
 def commands(extension, torch="2.11.0"):
-    toolkit = toolkit_at(Path("/cuda"), Path("/cuda/bin/nvcc"), "13.0", "a test")
-    install = TorchInstall(Path("/torch"), torch, Release(13, 0), None, True)
-    host = HostCompiler(("gcc",), ("g++",), Path("g++"), "")
-    compilers = Compilers(host, toolkit, toolkit, install, Path("/python"))
-    site = BuildContext(compilers, archs("9.0"), Path("/build"), Path.cwd())
+    site = context_for("9.0", torch=torch)
     return [action.command for action in plan_libraries([select(extension)], site).actions]
 
 
@@ -167,7 +175,7 @@ def test_a_feature_goes_with_its_device_code_and_takes_inner_features_along():
     assert names(select(extension, P_ENABLE_OUTER="On")) == ["a.cpp", "b.cpp", "k.cu", "w.cu"]
     with pytest.raises(InputError, match=r"none of its device sources is for 7\.5"):
         select(extension, "7.5", P_ENABLE_OUTER="1")
-    assert select(extension, backend="cpu", in_cell=True, P_ENABLE_OUTER="1") is None
+    assert select(extension, backend="cpu", duties=TO_SHIP, P_ENABLE_OUTER="1") is None
 
 
 def test_cutlass_is_taken_from_the_first_place_that_has_it():
@@ -320,14 +328,9 @@ def test_only_optional_device_code_does_without_a_toolkit(
             raise ToolchainError("No CUDA toolkit was found.")
         return backend
 
-    monkeypatch.setattr("kernelwright.extension.backends.installed_compilers", without_toolkit)
-    monkeypatch.setattr("kernelwright.extension.backends.installed_torch", lambda: None)
-    arguments = (
-        [SharedLibrary("m", sources)],
-        Config(),
-        Switches(Environment(variables), "P"),
-        print,
-    )
+    monkeypatch.setattr("kernelwright.extension.building.installed_compilers", without_toolkit)
+    monkeypatch.setattr("kernelwright.extension.building.installed_torch", lambda: None)
+    arguments = ([SharedLibrary("m", sources)], Config(), Switches(Environment(variables), "P"))
     if falls_back:
         assert compilers_for(*arguments) == "cpu"
     else:

@@ -1,8 +1,8 @@
 import pytest
 
+from kernelwright.builder.compilers import kernel_compilers
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
-from kernelwright.jit.build.compiler_choice import compilers_for
 from kernelwright.toolchain.host import find_host_compiler
 
 
@@ -11,5 +11,5 @@ def test_a_kernel_offers_its_own_way_to_download_a_compiler(tmp_path):
     with pytest.raises(ToolchainError, match=r"set CXX\. `kernelwright build` installs"):
         find_host_compiler(env)
     with pytest.raises(ToolchainError, match=r"set CXX\. To have kernelwright download") as raised:
-        compilers_for([], env, print)
+        kernel_compilers(env, with_cuda=False, needs_torch=False)
     assert "kernelwright build" not in raised.value.advice

@@ -3,8 +3,8 @@ import pytest
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ToolchainError
 from kernelwright.files import write_atomically
-from kernelwright.toolchain.cuda import Toolkit
 from kernelwright.toolchain.host import find_host_compiler, probe_compile
+from kernelwright.toolchain.toolkit import Toolkit
 
 GCC = r"printf '#define __GNUC__ 12\n#define __GNUC_MINOR__ 4\n#define __GNUC_PATCHLEVEL__ 0\n'"
 

@@ -7,26 +7,22 @@ work: where locks do nothing, or a build is killed, nothing goes wrong.
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
-from kernelwright.builder.launcher_setup import BuildContext, Compilers
+from kernelwright.builder.compilers import kernel_compilers
+from kernelwright.builder.context import BuildContext, Compilers
 from kernelwright.builder.library import Library
 from kernelwright.builder.local_build import Collect, LocalBuild
-from kernelwright.config import Config, load_config
-from kernelwright.config.loading import CONFIG_NAME
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, BuildError, InputError, ToolchainError
 from kernelwright.files import replacing
 from kernelwright.jit import fit, library_cache, source_fingerprint
-from kernelwright.jit.arch_choice import archs_for, usual_request
-from kernelwright.jit.build.compiler_choice import compilers_for
+from kernelwright.jit.arch_choice import archs_for, settings_for, usual_request
 from kernelwright.jit.build.kernel_library import library_of
 from kernelwright.jit.kernel import Kernel
 from kernelwright.jit.routes import COMPILE, Found, Search
@@ -37,7 +33,7 @@ from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.work_folders import BUILD_FOLDER
 from kernelwright.ownership import scratch_folder
 from kernelwright.reporting import notify, reporting_to, to_nowhere
-from kernelwright.toolchain.cuda import nvcc_archs
+from kernelwright.toolchain.toolkit import arch_support
 
 FORBID_VARIABLE = "KERNELWRIGHT_NO_COMPILE"
 
@@ -94,7 +90,7 @@ def _build_into_cache(search: Search, request: ArchRequest, env: Environment, ve
             f"compiling {spec.full_name}" + (f" for {archs} ({request.origin})" if archs else "")
         )
         context = BuildContext(compilers, archs, folder, Path(spec.root or folder))
-        build = LocalBuild.on_machine(context, _settings_for(spec), env)
+        build = LocalBuild.on_machine(context, settings_for(spec), env)
         fingerprint, outputs = search.sources, dict[str, Path]()
         while True:
             library = library_of(spec, fingerprint, build.context)
@@ -126,29 +122,20 @@ def link_all(build: LocalBuild, libraries: Sequence[Library], collect: Collect) 
         raise CompileError("\n".join([error.message, *output]), error.advice) from None
 
 
-def _settings_for(spec: Kernel) -> Config:
-    """Return the settings of the project that holds the kernel. An installed package has none."""
-    root = Path(spec.root)
-    if spec.root and {"site-packages", "dist-packages"}.isdisjoint(root.parts):
-        for folder in (root, *root.parents):
-            if any(os.path.isfile(folder / name) for name in ("pyproject.toml", CONFIG_NAME)):
-                return load_config(folder)
-    return Config()
-
-
 def _compilers(search: Search, env: Environment, *, probe: bool) -> Compilers:
     try:
-        return compilers_for([search.spec], env, probe=probe)
+        spec = search.spec
+        return kernel_compilers(env, with_cuda=spec.cuda, needs_torch=spec.uses_torch, probe=probe)
     except ToolchainError as error:
         why = f"{search.spec.full_name} has to be compiled:\n{search.reasons}"
-        raise ToolchainError(f"{why}\n{error.message}", error.advice) from None
+        raise ToolchainError(f"{why}\n{error.message}", error.advice, code=error.code) from None
 
 
 def _archs(search: Search, request: ArchRequest, compilers: Compilers, env: Environment) -> ArchSet:
     spec, toolkit = search.spec, compilers.toolkit
     if toolkit is None:
         return ArchSet()
-    archs = request.resolve(ArchSupport(toolkit.release, nvcc_archs(toolkit, env)))
+    archs = request.resolve(arch_support(toolkit, env))
     return require_archs(spec, archs_for(spec, archs), request)
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.sets import ArchSet
-from kernelwright.builder.launcher_setup import BuildContext
+from kernelwright.builder.context import BuildContext
 from kernelwright.builder.library import Kind, Library, SourceOptions
 from kernelwright.errors import InputError, ToolchainError
 from kernelwright.files import digest, write_if_changed

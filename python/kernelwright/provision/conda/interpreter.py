@@ -72,7 +72,7 @@ def _usable(program: Path, python: Release, env: Environment) -> Path | None:
         return None
     is_usual = found.implementation == "cpython" and not found.is_debug_build
     fits = is_usual and found.release == python and _has_whole_headers(found.include_dir)
-    return found.base_program if fits else None
+    return found.base_python if fits else None
 
 
 def _has_whole_headers(include: Path) -> bool:

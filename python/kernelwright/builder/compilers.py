@@ -1,0 +1,156 @@
+"""Choose the compilers of a build that runs in this Python: pip's, a JIT kernel's or a cache's."""
+
+from __future__ import annotations
+
+import sysconfig
+from pathlib import Path
+
+from kernelwright.arch.request import ArchRequest
+from kernelwright.arch.sets import ArchSet
+from kernelwright.builder.context import Compilers
+from kernelwright.cell import Backend
+from kernelwright.environment import Environment
+from kernelwright.errors import ToolchainError
+from kernelwright.files import digest, locked
+from kernelwright.reporting import notify, reporting_to, say
+from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
+from kernelwright.toolchain.host import HostCompiler, find_host_compiler, probe_compile
+from kernelwright.toolchain.rocm import RocmSdk, find_rocm
+from kernelwright.toolchain.toolkit import Toolkit, arch_support
+from kernelwright.toolchain.torch import TorchInstall, import_path, installed_torch, required_torch
+from kernelwright.toolchain.view import toolkit_view
+from kernelwright.versions import Release
+
+PROVISION_VARIABLE = "KERNELWRIGHT_PROVISION"
+
+# Kernels compile in threads, and before Python 3.12 two must not make first use of this at once.
+_PYTHON_INCLUDE = Path(sysconfig.get_path("include"))
+
+
+def installed_compilers(
+    backend: Backend, env: Environment, *, needs_torch: bool = True, probe: bool = True
+) -> Compilers:
+    """Find this machine's compilers for a backend. `probe` tries nvcc with the host compiler.
+
+    Without `needs_torch`, an installed torch only lends its headers and its preference for a
+    toolkit.
+    """
+    needed = _torch_for(backend) if needs_torch else None
+    plain = without_toolkit(find_host_compiler(env))
+    if backend == "cuda":
+        return _with_toolkit(plain, _toolkit(needed, env), env, probe=probe)
+    if backend == "rocm":
+        return plain._replace(rocm=_rocm(needed, env))
+    return plain
+
+
+def kernel_compilers(
+    env: Environment, *, with_cuda: bool, needs_torch: bool, probe: bool = True
+) -> Compilers:
+    """Return the installed compilers for JIT kernels, or provisioned ones if the user opted in.
+
+    Without `probe`, the installed compilers are tried out only if others could replace them.
+    """
+    may_provision, torch = bool(env.switch(PROVISION_VARIABLE)), installed_torch()
+    if with_cuda and needs_torch and torch and torch.hip:
+        raise ToolchainError(
+            f"torch {torch.version} is for ROCm, and kernels compile on first use only for CUDA.",
+            "Build the project's extension instead.",
+            code="wrong-torch-build",
+        )
+    backend: Backend = "cuda" if with_cuda else "cpu"
+    try:
+        probe = probe or may_provision
+        return installed_compilers(backend, env, needs_torch=needs_torch, probe=probe)
+    except ToolchainError as error:
+        if error.code in ("no-torch", "wrong-torch-build"):
+            raise  # no toolkit would help
+        if not may_provision:
+            advice = (
+                f"{error.local_advice} To have kernelwright download a toolkit and compiler from "
+                f"conda-forge into {env.home}, set {PROVISION_VARIABLE}=1."
+            )
+            raise ToolchainError(error.message, advice.strip(), code=error.code) from None
+    with reporting_to(notify):  # Even a quiet caller is told of a download.
+        return _provisioned(with_cuda, env)
+
+
+def archs_to_build(request: ArchRequest, compilers: Compilers, env: Environment) -> ArchSet:
+    """Return the archs that these compilers build for a request, and tell the user."""
+    toolkit = compilers.toolkit
+    return request.resolve_aloud(arch_support(toolkit, env)) if toolkit else ArchSet()
+
+
+def without_toolkit(host: HostCompiler) -> Compilers:
+    """Return `host` with the torch and the headers of the running Python, for a CPU build."""
+    return Compilers(host, None, None, installed_torch(), _PYTHON_INCLUDE)
+
+
+def _with_toolkit(
+    compilers: Compilers, toolkit: Toolkit, env: Environment, *, probe: bool = True
+) -> Compilers:
+    if probe:
+        probe_compile(toolkit, compilers.host, env)
+    torch = compilers.torch
+    sites = [torch.site_dir] if torch else _nvidia_sites()
+    key = digest(repr(toolkit), *map(str, sites), torch.version if torch else "")
+    folder = env.cache_dir / "views" / key[:16]
+    with locked(folder / "lock"):
+        return compilers._replace(toolkit=toolkit, view=toolkit_view(toolkit, sites, folder))
+
+
+def _provisioned(with_cuda: bool, env: Environment) -> Compilers:
+    from kernelwright.matrix.targets import DEFAULT_TARGET, complete
+    from kernelwright.provision.conda.gcc import provision_gcc
+    from kernelwright.provision.conda.toolchain import provision_toolchain
+
+    plain = without_toolkit(provision_gcc(env)[0])
+    if not with_cuda:
+        return plain
+    cuda = (plain.torch and plain.torch.cuda) or complete(DEFAULT_TARGET, Path()).cuda
+    return _with_toolkit(plain, provision_toolchain(cuda, env).toolkit, env)
+
+
+def _torch_for(backend: Backend) -> TorchInstall:
+    """Return the installed torch, which must have been built for the backend."""
+    torch = required_torch()
+    if backend != "cpu" and not (torch.cuda if backend == "cuda" else torch.hip):
+        name = "CUDA" if backend == "cuda" else "ROCm"
+        raise ToolchainError(
+            f"torch {torch.version} at {torch.root} was built without {name}.",
+            f"Install a {name} build of torch.",
+            provisioning="`kernelwright build` installs one by itself." if name == "CUDA" else "",
+            code="wrong-torch-build",
+        )
+    return torch
+
+
+def _toolkit(needed: TorchInstall | None, env: Environment) -> Toolkit:
+    toolkits = find_toolkits(env, _nvidia_sites())
+    try:
+        choice = choose_toolkit(toolkits, installed_torch())
+    except ToolchainError:
+        if needed:
+            raise
+        choice = choose_toolkit(toolkits, None)
+    for line in (f"Using {choice.toolkit}: {choice.reason}.", *choice.warnings):
+        say(line)
+    return choice.toolkit
+
+
+def _rocm(needed: TorchInstall | None, env: Environment) -> RocmSdk:
+    sdk = find_rocm(env, installed_torch(), import_path())
+    if needed and needed.hip and Release.of(needed.hip).major != sdk.release.major:
+        raise ToolchainError(
+            f"torch {needed.version} at {needed.root} was built with ROCm "
+            f"{Release.of(needed.hip)}, but the SDK is {sdk}.",
+            "Set ROCM_HOME to an SDK of torch's major version.",
+            code="toolkit-mismatch",
+        )
+    say(f"Using {sdk}.")
+    return sdk
+
+
+def _nvidia_sites() -> list[Path]:
+    """Return the folders of the import path in which NVIDIA's wheels are installed."""
+    return [folder for folder in import_path() if (folder / "nvidia").is_dir()]
