@@ -10,7 +10,7 @@ from kernelwright.errors import ProvisionError
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
 from kernelwright.provision.lock_file import pins_for, read_lock
 from kernelwright.provision.pins import LOCK_NAME
-from kernelwright.provision.python_packages.wheel_tools import provision_wheel_tools
+from kernelwright.provision.python_env import provision_wheel_tools
 
 
 @pytest.fixture(scope="module")

@@ -13,8 +13,7 @@ from kernelwright.files import write_atomically
 from kernelwright.provision.conda.toolchain import provision_toolchain
 from kernelwright.provision.downloads import missing_downloads
 from kernelwright.provision.pins import UNLOCKED
-from kernelwright.provision.python_env import provision_python_env
-from kernelwright.provision.python_packages.wheel_tools import provision_wheel_tools
+from kernelwright.provision.python_env import provision_python_env, provision_wheel_tools
 from kernelwright.toolchain.cuda import find_toolkits
 from kernelwright.toolchain.host import probe_compile
 from kernelwright.toolchain.toolkit import nvcc_archs
@@ -145,7 +144,7 @@ def test_a_requirement_never_brings_a_second_torch(fresh_home, tmp_path):
     addon = fake_wheel(tmp_path, "addon", "1.0", {"addon.py": "import torch"}, ["torch<2.9"])
     requirements = ["torch", f"addon @ {addon.as_uri()}"]
     made = provision_python_env(PYTHON, source, Release(12, 8), requirements, fresh_home)
-    script = "import addon, build, numpy, setuptools; print(addon.torch.__path__[0])"
+    script = "import addon, numpy, setuptools; print(addon.torch.__path__[0])"
     assert run(made.python, "-c", script).strip() == str(made.torch.root)
     assert {"addon==1.0", "torch==2.99.0+cu128"} <= set(made.packages)
     offline = changed(fresh_home, UV_OFFLINE=1, UV_NO_CACHE=1)
@@ -175,7 +174,7 @@ def test_a_projects_uv_settings_do_not_leak(environment, tmp_path, monkeypatch):
 
 def test_downloads_are_listed_until_they_are_made(toolchain, torch_env, environment, tmp_path):
     cell = Cell(CUDA, TorchSource("2.11.0"), PYTHON, ArchSet.from_canonical("9.0"))
-    listed = "\n".join(
+    listed = str(
         missing_downloads(
             [(cell, UNLOCKED, False)], changed(environment, KERNELWRIGHT_HOME=tmp_path)
         )

@@ -101,8 +101,7 @@ def _with_toolkit(
 
 def _provisioned(with_cuda: bool, env: Environment) -> Compilers:
     from kernelwright.matrix.targets import DEFAULT_TARGET, complete
-    from kernelwright.provision.conda.gcc import provision_gcc
-    from kernelwright.provision.conda.toolchain import provision_toolchain
+    from kernelwright.provision.conda.toolchain import provision_gcc, provision_toolchain
 
     plain = without_toolkit(provision_gcc(env)[0])
     if not with_cuda:

@@ -45,7 +45,7 @@ def plan(options: argparse.Namespace, env: Environment) -> None:
 
 def _downloads(cells: Iterable[Cell], project: Project, env: Environment) -> list[str]:
     from kernelwright.project.companions import project_of
-    from kernelwright.project.light_torch import headers_suffice
+    from kernelwright.project.own_torch import headers_suffice
     from kernelwright.provision.downloads import missing_downloads
     from kernelwright.provision.lock_file import active_lock, pins_for
 
@@ -54,7 +54,7 @@ def _downloads(cells: Iterable[Cell], project: Project, env: Environment) -> lis
     for cell in cells:
         pins = pins_for(cell, lock)
         needs.append((cell, pins, headers_suffice(project_of(cell, project).root, cell, env, pins)))
-    return missing_downloads(needs, env)
+    return [each.description for each in missing_downloads(needs, env)]
 
 
 def _facts(cell: Cell) -> dict[str, str]:

@@ -73,7 +73,7 @@ def verify(options: argparse.Namespace, env: Environment) -> int:
 
 
 def _expectations(options: argparse.Namespace, env: Environment) -> Expectations:
-    from kernelwright.pipeline.torch_choice import TorchFinder, read_torch
+    from kernelwright.provision.torch.exports import TorchFinder, read_torch
     from kernelwright.verify.report import Expectations
 
     is_amd = bool(options.archs and re.search(r"(?i)gfx|\bmi\d|\b[cr]dna\b", options.archs))

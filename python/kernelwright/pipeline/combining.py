@@ -22,9 +22,9 @@ from kernelwright.pipeline.dist import CombinedEntry
 from kernelwright.pipeline.finishing import NOT_LOADED
 from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.status.log import CellLog
-from kernelwright.pipeline.torch_choice import TorchFinder
 from kernelwright.project.combined_wheels import Combination
 from kernelwright.provision.home.in_use import using_installs
+from kernelwright.provision.torch.exports import TorchFinder
 from kernelwright.reporting import reporting_to, say
 from kernelwright.verify.judge import Expectations, Finding, Report, verify
 from kernelwright.verify.rendering import as_text

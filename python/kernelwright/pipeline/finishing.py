@@ -22,11 +22,10 @@ from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.launcher.events import KeptArchFlags, Link, SpecificArchs
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.tools import Tools
-from kernelwright.pipeline.torch_choice import TorchFinder
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.declared import declared_in
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
-from kernelwright.provision.torch.exports_store import exports_of
+from kernelwright.provision.torch.exports import TorchFinder, exports_of
 from kernelwright.provision.torch.headers import FULL_TORCH
 from kernelwright.record import BuildRecord, RequiredLibrary
 from kernelwright.verify.inventory import kernel_digests

@@ -40,7 +40,7 @@ from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.companions import project_of, snapshot_of
 from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project
-from kernelwright.provision.home.turns import Turns
+from kernelwright.provision.home.room import Turns
 from kernelwright.provision.lock_file import active_lock, pins_for
 from kernelwright.reporting import reporting_here, reporting_to, say
 from kernelwright.toolchain.host import probe_compile

@@ -10,7 +10,7 @@ from kernelwright.builder.context import TO_INSTALL, TO_SHIP, Duties
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
-from kernelwright.project.light_torch import headers_suffice
+from kernelwright.project.own_torch import headers_suffice
 from kernelwright.project.planning import Project
 from kernelwright.provision.completeness import SHARED_TORCH_NAME
 from kernelwright.provision.conda import channel
@@ -18,10 +18,14 @@ from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.conda.toolchain import Toolchain, provision_toolchain
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import UNLOCKED, Pins
-from kernelwright.provision.python_env import PythonEnv, current_python_env, provision_python_env
+from kernelwright.provision.python_env import (
+    PythonEnv,
+    current_python_env,
+    provision_python_env,
+    provision_wheel_tools,
+)
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
-from kernelwright.provision.python_packages.wheel_tools import provision_wheel_tools
 from kernelwright.provision.torch.full_install import check_cuda
 from kernelwright.reporting import say
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits

@@ -1,19 +1,26 @@
-"""The torch versions that a project itself requires, read without running anything."""
+"""What a project needs of torch, read without running anything: which versions, and how much."""
 
 from __future__ import annotations
 
 import ast
 import configparser
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
+from kernelwright.cell import Cell
 from kernelwright.compat import torches_required
 from kernelwright.config import read_toml
+from kernelwright.environment import Environment
 from kernelwright.project.setup_script import read_setup_script, texts_in
+from kernelwright.provision.pins import UNLOCKED, Pins
+from kernelwright.provision.torch.full_install import installed_torch
+from kernelwright.provision.torch.headers import FULL_TORCH
+from kernelwright.wheel.libraries import provider_of
 
 
 def own_torch_range(project: Path) -> SpecifierSet:
@@ -64,3 +71,27 @@ def _in_setup_script(project: Path) -> Iterator[str]:
         # Of several assignments, only a run could tell which one counts.
         if len(values) == 1:
             yield from texts_in(values[0])
+
+
+def headers_suffice(project: Path, cell: Cell, env: Environment, pins: Pins = UNLOCKED) -> bool:
+    """Whether to build from torch's headers. An installed torch wins, as it allows a trial load."""
+    # A part of a wheel can't be checked against the hash in a lock file.
+    if cell.system or pins.is_locked or env.switch(FULL_TORCH):
+        return False
+    return _only_declares(project / "setup.py") and not installed_torch(
+        cell.python, cell.torch, env
+    )
+
+
+def _only_declares(script: Path) -> bool:
+    """Whether it uses our API, imports nothing that may import torch, and links no CUDA library."""
+    _, modules, texts = read_setup_script(script)
+    harmless = {*sys.stdlib_module_names, "setuptools"}
+    others = {module for module in modules if module.partition(".")[0] not in harmless}
+    return others == {"kernelwright"} and not any(map(_names_a_cuda_library, texts))
+
+
+def _names_a_cuda_library(text: str) -> bool:
+    """Whether `text` names a CUDA library that comes with torch. The toolkit has cudart."""
+    name = text.removeprefix("-l")
+    return name != "cudart" and provider_of(f"lib{name}.so") == "cuda"

@@ -25,7 +25,7 @@ from kernelwright.matrix.targets import DEFAULT_TARGET, Pair, complete, is_selec
 from kernelwright.project.companion_settings import inherit, settings_for_cells
 from kernelwright.project.declared import binding_of
 from kernelwright.project.own_torch import own_torch_range
-from kernelwright.project.torch_axis import TorchAxis
+from kernelwright.provision.torch.choice import TorchAxis
 from kernelwright.versions import Release, running_python
 
 

@@ -4,19 +4,30 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
-from kernelwright.provision.conda.gcc import gcc_install
 from kernelwright.provision.conda.interpreter import find_interpreter, interpreter_install
-from kernelwright.provision.conda.toolchain import toolkit_install
+from kernelwright.provision.conda.toolchain import gcc_install, toolkit_install
+from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import Pins
-from kernelwright.provision.python_packages.wheel_tools import wheel_tools_dir
+from kernelwright.provision.python_env import wheel_tools_dir
 from kernelwright.provision.torch.full_install import torch_dir
 from kernelwright.provision.torch.headers import headers_dir
 
+# The usual size of each download, in MiB. A torch's libraries serve all its Pythons.
+_TOOLKIT, _GCC, _PYTHON, _WHEEL_TOOLS = 100, 130, 60, 1
+_TORCH, _TORCH_LIBRARIES, _TORCH_HEADERS = 700, 2300, 600
 
-def missing_downloads(needs: Iterable[tuple[Cell, Pins, bool]], env: Environment) -> list[str]:
+
+class Download(NamedTuple):
+    description: str
+    #: An estimate in bytes, which takes uv's and conda's caches to be empty.
+    size: int
+
+
+def missing_downloads(needs: Iterable[tuple[Cell, Pins, bool]], env: Environment) -> list[Download]:
     """Describe each install that is absent or half deleted, once however many cells need it.
 
     Each need is a cell, its pins, and whether torch's headers are enough for it. The project's own
@@ -24,15 +35,21 @@ def missing_downloads(needs: Iterable[tuple[Cell, Pins, bool]], env: Environment
     """
     # Looking for a Python starts a process, so it is done once for each version.
     has_python = functools.cache(lambda python: find_interpreter(python, env) is not None)
-    directories = []
+    sizes: dict[InstallDir, int] = {}
+    torches = set()
     for cell, pins, only_headers in needs:
         if not cell.system:
             whole_torch = torch_dir(cell.python, cell.torch, env, pins)
-            directories.append(toolkit_install(cell.cuda).directory(env, pins))
-            directories.append(gcc_install().directory(env, pins))
-            directories.append(headers_dir(cell.torch, env) if only_headers else whole_torch)
-            if whole_torch.contents() is None and (pins.is_locked or not has_python(cell.python)):
-                directories.append(interpreter_install(cell.python).directory(env, pins))
-        directories.append(wheel_tools_dir(env, pins))
-    missing = [each.description for each in dict.fromkeys(directories) if not each.is_whole()]
-    return list(dict.fromkeys(missing))
+            sizes[toolkit_install(cell.cuda).directory(env, pins)] = _TOOLKIT
+            sizes[gcc_install().directory(env, pins)] = _GCC
+            if only_headers:
+                sizes[headers_dir(cell.torch, env)] = _TORCH_HEADERS
+            else:
+                libraries = 0 if cell.torch in torches else _TORCH_LIBRARIES
+                sizes.setdefault(whole_torch, _TORCH + libraries)
+                torches.add(cell.torch)
+            if pins.is_locked or not (whole_torch.contents() or has_python(cell.python)):
+                sizes[interpreter_install(cell.python).directory(env, pins)] = _PYTHON
+        sizes[wheel_tools_dir(env, pins)] = _WHEEL_TOOLS
+    missing = [each for each in sizes if not each.is_whole()]
+    return [Download(each.description, sizes[each] << 20) for each in missing]

@@ -1,4 +1,4 @@
-"""The Python environment of a build: a small venv of build tools that sees a shared torch."""
+"""The Python environments of a build: its tools, which see a shared torch, and our own tools."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kernelwright import process
 from kernelwright.cell import TorchSource
+from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import write_atomically
@@ -28,7 +29,7 @@ from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.versions import Release
 
 _BUILD_IMPORTS = (
-    "import build.__main__, setuptools.build_meta, setuptools.command.bdist_wheel, "
+    "import setuptools.build_meta, setuptools.command.bdist_wheel, "
     "setuptools.command.build_ext, setuptools.config.pyprojecttoml"
 )
 
@@ -117,3 +118,29 @@ def current_python_env(env: Environment) -> PythonEnv:
     )
     packages = uv.installed_packages(site_dirs)
     return PythonEnv(Path(sys.executable), Path(sys.prefix), site_dirs, torch, packages)
+
+
+def provision_wheel_tools(env: Environment, pins: Pins = UNLOCKED) -> Path:
+    """Install both programs if need be, and return their folder. auditwheel needs it on PATH."""
+    directory, tools = wheel_tools_dir(env, pins), table("pins")["wheel_tools"]
+
+    def install() -> tuple[str, ...]:
+        return uv.create_venv(
+            directory.folder,
+            Path(sys.executable),
+            tools,
+            pins.wheel_tools,
+            env,
+            "--compile-bytecode",
+        )
+
+    directory.ensure(install, env)
+    return directory.folder / "bin"
+
+
+def wheel_tools_dir(env: Environment, pins: Pins) -> InstallDir:
+    tools = table("pins")["wheel_tools"]
+    recipe = [channel.subdir(), *tools, *map(repr, pins.wheel_tools or ())]
+    return InstallDir.named(
+        env.home / "envs/wheel-tools", recipe, " and ".join(tools), "bin/python"
+    )

@@ -14,14 +14,12 @@ from kernelwright.project.companions import project_of
 from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project
 from kernelwright.provision.conda import channel
-from kernelwright.provision.conda.gcc import gcc_install
 from kernelwright.provision.conda.interpreter import interpreter_install
-from kernelwright.provision.conda.toolchain import toolkit_install
+from kernelwright.provision.conda.toolchain import gcc_install, toolkit_install
 from kernelwright.provision.lock_file import Lock, python_entries
-from kernelwright.provision.pins import CondaPackage, PythonPackage
+from kernelwright.provision.pins import CondaPackage, PythonPackage, local_file, package_in_pylock
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
-from kernelwright.provision.python_packages.uv_pins import local_file, package_in_pylock
 from kernelwright.provision.torch.full_install import requirement_of
 from kernelwright.reporting import say
 from kernelwright.versions import Release

@@ -10,7 +10,7 @@ import pytest
 from kernelwright import process
 from kernelwright.combine.joining import join
 from kernelwright.compat import cuda_label
-from kernelwright.provision.python_packages.wheel_tools import provision_wheel_tools
+from kernelwright.provision.python_env import provision_wheel_tools
 from kernelwright.record import BuildRecord
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import Member, file_member, pack

@@ -9,7 +9,7 @@ import pytest
 
 from kernelwright import process
 from kernelwright.arch.sets import ArchSet
-from kernelwright.provision.python_packages.wheel_tools import provision_wheel_tools
+from kernelwright.provision.python_env import provision_wheel_tools
 from kernelwright.record import BuildRecord
 from kernelwright.verify.judge import Expectations, verify
 from kernelwright.verify.trial_load import trial_load

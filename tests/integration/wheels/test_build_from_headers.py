@@ -10,7 +10,7 @@ from kernelwright import process
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell, TorchSource
 from kernelwright.environment import Environment
-from kernelwright.project import light_torch
+from kernelwright.project import own_torch
 from kernelwright.versions import Release
 
 SETUP = """
@@ -39,7 +39,7 @@ def test_a_wheel_built_from_headers_loads_under_the_real_torch(
     project, environment, torch_env, monkeypatch, capsys
 ):
     root = project(files=FILES)
-    monkeypatch.setattr(light_torch, "installed_torch", lambda *arguments: None)
+    monkeypatch.setattr(own_torch, "installed_torch", lambda *arguments: None)
     monkeypatch.setenv("KERNELWRIGHT_CACHE_DIR", str(environment.cache_dir))
     build = ["build", str(root), "--cell", "cu130-default"]
     assert command.main(build) == 0
@@ -75,4 +75,4 @@ def test_what_needs_the_whole_torch(project, tmp_path, addition, variables, suff
     root = project(files={"setup.py": f"{SETUP}    {addition}"})
     cell = Cell(Release(13, 0), TorchSource("2.11.0"), Release(*sys.version_info[:2]), ArchSet())
     env = Environment({"KERNELWRIGHT_HOME": str(tmp_path / "home"), **variables})
-    assert light_torch.headers_suffice(root, cell, env) is suffice
+    assert own_torch.headers_suffice(root, cell, env) is suffice

@@ -11,7 +11,7 @@ import pytest
 
 from kernelwright.binary.elf import read_elf
 from kernelwright.binary.torch_exports import TorchExports
-from kernelwright.provision.torch.exports_store import exports_of
+from kernelwright.provision.torch.exports import exports_of
 from kernelwright.provision.torch.headers import write_stubs
 from kernelwright.verify.report import TorchChoice
 

@@ -8,7 +8,7 @@ import pytest
 from kernelwright.cli import main
 from kernelwright.environment import Environment
 from kernelwright.provision.pins import UNLOCKED
-from kernelwright.provision.python_packages.wheel_tools import wheel_tools_dir
+from kernelwright.provision.python_env import wheel_tools_dir
 
 
 @pytest.fixture

@@ -16,8 +16,7 @@ from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
 from kernelwright.provision.home import contents
 from kernelwright.provision.home.in_use import using_installs
-from kernelwright.provision.home.room import prune_home
-from kernelwright.provision.home.turns import Turns
+from kernelwright.provision.home.room import Turns, prune_home
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.torch import full_install
 from kernelwright.versions import Release, running_python

@@ -4,10 +4,9 @@ import pytest
 
 from kernelwright.cell import TorchSource
 from kernelwright.matrix.torch_builds import with_index
-from kernelwright.provision.pins import UNLOCKED, Pins
+from kernelwright.provision.pins import UNLOCKED, Pins, package_in_pylock
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.http_reads import HttpReader
-from kernelwright.provision.python_packages.uv_pins import package_in_pylock
 from kernelwright.provision.python_packages.wheel_parts import fetch_files, locate
 from kernelwright.provision.torch.full_install import provision_torch, requirement_of
 from kernelwright.versions import Release, running_python

@@ -1,18 +1,20 @@
-"""Keeping the home within KERNELWRIGHT_HOME_SIZE, by removing what nobody uses."""
+"""Keeping the home within KERNELWRIGHT_HOME_SIZE, by removing what is idle and taking turns."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 
+from kernelwright.cell import Cell
 from kernelwright.environment import Environment
 from kernelwright.files import locked
 from kernelwright.ownership import ForeignFilesError, remove_recognised
 from kernelwright.provision.completeness import INSTALL_MARKER
 from kernelwright.provision.home import contents
-from kernelwright.provision.home.in_use import unless_in_use, use_lock_of
+from kernelwright.provision.home.in_use import unless_in_use, use_lock_of, using_installs
 from kernelwright.reporting import say
 from kernelwright.text import size_text
 
@@ -122,3 +124,46 @@ def _remove_lists(home: Path) -> None:
             contents.CONDA_LISTS.remove(home / "downloads/repodata")
     for file in (home / "torch-exports").glob("*"):
         remove_recognised(file, lambda path: bool(contents.EXPORTS_NAME.fullmatch(path.name)))
+
+
+#: About what a torch environment takes, with its toolchain.
+_BYTES_PER_TORCH = 7 << 30
+
+
+class Turns:
+    """Lets cells run side by side only while a capped home has room for all that they use."""
+
+    def __init__(self, env: Environment) -> None:
+        cap = home_cap(env)
+        self._limit = None if cap is None else max(1, cap // _BYTES_PER_TORCH)
+        self._running: list[tuple[str, ...]] = []
+        self._changed = threading.Condition()
+
+    def in_order(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Put cells that share their installs next to each other, so that each is made once."""
+        if self._limit is None:
+            return list(cells)
+        needs = list(dict.fromkeys(map(_needs_of, cells)))
+        return sorted(cells, key=lambda cell: needs.index(_needs_of(cell)))
+
+    @contextlib.contextmanager
+    def of(self, cell: Cell) -> Iterator[None]:
+        """Wait for the cell's turn, and hold the installs that it uses until the block ends."""
+        needs = _needs_of(cell)
+        with self._changed:
+            self._changed.wait_for(lambda: self._admits(needs))
+            self._running.append(needs)
+        try:
+            with using_installs():
+                yield
+        finally:
+            with self._changed:
+                self._running.remove(needs)
+                self._changed.notify_all()
+
+    def _admits(self, needs: tuple[str, ...]) -> bool:
+        return self._limit is None or len({needs, *self._running}) <= self._limit
+
+
+def _needs_of(cell: Cell) -> tuple[str, ...]:
+    return str(cell.cuda), repr(cell.torch), str(cell.python)

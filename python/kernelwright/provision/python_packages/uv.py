@@ -19,11 +19,11 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import write_atomically
+from kernelwright.provision import pins
 from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.home.in_use import using_downloads
 from kernelwright.provision.home.room import uv_variables
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, UNLOCKED, PythonPackage
-from kernelwright.provision.python_packages import uv_pins
 from kernelwright.versions import FreeThreaded, Release, running_python
 
 # Before Python 3.12, a thread can see this table half filled while another makes first use of it.
@@ -67,14 +67,14 @@ def create_venv(
     command.append(f"--excludes={prefix / 'excluded.txt'}")
     goal, advice = f"install {', '.join(requirements)}", _ADVICE
     if pinned is not None:
-        uv_pins.require_pinned_files(requirements, pinned)
-        write_atomically(prefix / "locked.txt", "\n".join(map(uv_pins.constraint, pinned)))
+        pins.require_pinned_files(requirements, pinned)
+        write_atomically(prefix / "locked.txt", "\n".join(map(pins.constraint, pinned)))
         command += [f"--constraints={prefix / 'locked.txt'}", "--verify-hashes"]
         goal, advice = f"{goal} as {LOCK_NAME} has them", RELOCK
     run([*command, "--", *requirements], goal, env, advice)
     packages = installed_packages([site_dir(prefix)])
     if pinned is not None:
-        uv_pins.require_only(pinned, packages)
+        pins.require_only(pinned, packages)
     return packages
 
 

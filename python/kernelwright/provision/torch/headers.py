@@ -16,7 +16,7 @@ from kernelwright.ownership import scratch_folder
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.wheel_parts import fetch_files, locate
-from kernelwright.provision.torch.exports_store import provision_exports
+from kernelwright.provision.torch.exports import provision_exports
 from kernelwright.provision.torch.full_install import (
     place_of,
     require_torch,
