@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from kernelwright.launcher.events import Retry, Step
+from kernelwright.launcher.shims import write_shims
+from kernelwright.toolchain.view import add_nvcc, toolkit_view
 
 KERNEL = """
 namespace { __global__ void bump(float* x) { x[threadIdx.x] += 1; } }
@@ -164,6 +166,32 @@ def test_the_clock_and_included_binaries_are_never_cached(launcher):
         assert payload.encode() in (each.project / "blob.o").read_bytes()
         each.run("gcc", "-c", clock)
         assert each.last.how != "cached"
+
+
+def test_the_resolved_nvcc_lies_in_an_ordinary_toolkit(launcher, tmp_path):
+    each = launcher()
+    view = toolkit_view(each.toolkit, [], tmp_path / "cuda")
+    add_nvcc(view, write_shims(each.settings) / "nvcc")
+    home = (view.root / "bin/nvcc").resolve().parents[1]
+    assert (home / "include/cuda_runtime.h").is_file()
+    assert (home / "lib64/libcudart.so").is_file()
+    assert b"release 13.0" in subprocess.check_output([home / "bin/nvcc", "--version"])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["g++", "a.o"], ["gcc", "a.c"], ["nvcc", "a.o"]],
+    ids=["host link", "compile and link", "nvcc link"],
+)
+def test_every_link_finds_the_stubs_and_keeps_them_off_the_run_path(launcher, tmp_path, command):
+    each = launcher(cuda_home=str(tmp_path / "cuda"))
+    toolkit_view(each.toolkit, [], tmp_path / "cuda")
+    write(each.project / "a.c", "int cuInit(int); int start() { return cuInit(0); }")
+    each.run("gcc", "-c", "a.c", "-fPIC")
+    each.run(*command, "-shared", "-lcuda", "-o", "a.so")
+    dynamic = subprocess.check_output(["readelf", "-d", each.project / "a.so"], text=True)
+    assert "libcuda.so.1" in dynamic
+    assert "stubs" not in dynamic
 
 
 def test_one_switch_turns_it_all_off(launcher):

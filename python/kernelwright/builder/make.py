@@ -13,9 +13,9 @@ from kernelwright.builder.context import BuildContext
 from kernelwright.builder.own_files import files_under
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, ToolchainError
-from kernelwright.files import link
 from kernelwright.launcher.work_folders import BUILD_FOLDER
 from kernelwright.ownership import is_inside
+from kernelwright.toolchain.view import add_nvcc, toolkit_view
 
 _MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
 _PRODUCTS = (".o", ".so")
@@ -78,7 +78,8 @@ def run_make(
     given = [
         f"{name}={value.replace('$', '$$')}" for name, value in {**tools, **job.variables}.items()
     ]
-    path = os.pathsep.join([str(context.shims), env.get("PATH") or os.defpath])
+    toolkit_programs = [os.path.dirname(tools["NVCC"])] if "NVCC" in tools else []
+    path = os.pathsep.join([*toolkit_programs, str(context.shims), env.get("PATH") or os.defpath])
     variables = {**env.variables, **tools, "PATH": path, "PWD": str(folder), "MAKEFLAGS": ""}
     command = [program, f"-j{jobs}", *given, "--", *job.targets]
     if process.stream(command, on_line, env=variables, cwd=folder):
@@ -116,11 +117,10 @@ def _tools(context: BuildContext) -> dict[str, str]:
     """Return the variables that point a Makefile at the launcher's shims."""
     tools = {"CC": f"{context.shims}/gcc", "CXX": f"{context.shims}/g++"}
     if view := context.compilers.view:
-        home = context.folder / "cuda"
-        link(home / "bin", context.shims)
-        for name in ("include", "lib64"):
-            link(home / name, view.root / name)
-        tools |= {"NVCC": f"{context.shims}/nvcc", "CUDA_HOME": str(home), "CUDA_PATH": str(home)}
+        own_view = toolkit_view(view, [], context.folder / "cuda-home")
+        add_nvcc(own_view, context.shims / "nvcc")
+        home = str(own_view.root)
+        tools |= {"NVCC": f"{home}/bin/nvcc", "CUDA_HOME": home, "CUDA_PATH": home}
     if rocm := context.compilers.rocm:
         tools |= {"HIPCC": f"{context.shims}/hipcc", "ROCM_PATH": str(rocm.root)}
         tools["PYTORCH_ROCM_ARCH"] = ";".join(context.gfx)

@@ -46,7 +46,7 @@ def run_job(
 ) -> int:
     """Compile or link, and return the exit status."""
     if INSIDE_NVCC in env and tool != "nvcc":
-        process.become(linking.with_runtime(program, line, settings.link_flags), env=env)
+        process.become(linking.link_command(program, line, settings), env=env)
     return _Job(tool, program, line, settings, env).run()
 
 
@@ -216,7 +216,7 @@ class _Job:
             if not (env.get("TMPDIR") and is_plain(env["TMPDIR"])):
                 env["TMPDIR"] = str(private_temp_folder())
         elif self._links:
-            command = [*linking.with_runtime(self._program, line, settings.link_flags), *maps]
+            command = [*linking.link_command(self._program, line, settings), *maps]
         else:
             command = [*self._program, *line.words, *maps]
         return self._runner.run("plain", "", command, env, cores=cores)

@@ -44,7 +44,7 @@ from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.declared import build_system
 from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
-from kernelwright.toolchain.view import toolkit_view
+from kernelwright.toolchain.view import add_nvcc, toolkit_view
 
 _SITE_CUSTOMIZE = "from kernelwright.pipeline.hook import install\n\ninstall()\n"
 
@@ -157,7 +157,7 @@ def prepare_workspace(
     )
     shims = write_shims(settings)
     if settings.nvcc:
-        link(view.root / "bin/nvcc", shims / "nvcc")
+        add_nvcc(view, shims / "nvcc")
     Journal(settings.folder).start()
 
     hook = folder / "launcher/python"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from kernelwright.files import link, read_json, write_json
+from kernelwright.files import link, read_json, write_atomically, write_json
 from kernelwright.ownership import is_inside, remove_recognised
 from kernelwright.toolchain.toolkit import Toolkit, target_names
 
@@ -32,7 +32,7 @@ def toolkit_view(toolkit: Toolkit, site_dirs: Sequence[Path], folder: Path) -> T
     """Fill `folder` with links so that it can serve as CUDA_HOME, and return it as a toolkit.
 
     Torch's nvidia-* wheels in `site_dirs` supply the headers and libraries that the toolkit lacks.
-    The caller adds bin/nvcc.
+    `add_nvcc` completes it.
     """
     links = _plan_links(toolkit, _wheel_roots(toolkit, site_dirs))
     stamp = {"format": _FORMAT, "version": toolkit.version, "links": links}
@@ -49,6 +49,11 @@ def toolkit_view(toolkit: Toolkit, site_dirs: Sequence[Path], folder: Path) -> T
         library_dirs=(folder / "lib64",),
         stub_dirs=(folder / "lib64/stubs",),
     )
+
+
+def add_nvcc(view: Toolkit, shim: Path) -> None:
+    """Put a copy of the shim at bin/nvcc. A link would lead scripts that resolve it astray."""
+    write_atomically(view.root / "bin/nvcc", shim.read_bytes(), executable=True)
 
 
 def _fill(folder: Path, links: dict[str, str], earlier: dict[str, str]) -> None:

@@ -12,6 +12,7 @@ from kernelwright.launcher.command_line import Argument, CommandLine, read_nvcc
 from kernelwright.launcher.dependency_files import linker_inputs_in
 from kernelwright.launcher.link.link_inputs import can_be_listed, link_inputs
 from kernelwright.launcher.nvcc.module_id import DEVICE_LINKED, require_unique_ids
+from kernelwright.launcher.settings import Settings
 from kernelwright.launcher.steps import Runner, StepFailed
 
 _RELOCATABLE = b"__nv_relfatbin"
@@ -29,7 +30,7 @@ def link(program: list[str], line: CommandLine, runner: Runner) -> Linked:
     require_unique_ids(objects)
     with runner.scratch() as folder:
         device_link = _device_link(line, objects, folder / "device_link.o", runner)
-        command = [*with_runtime(program, line, runner.settings.link_flags), *device_link]
+        command = [*link_command(program, line, runner.settings), *device_link]
         listing = folder / "inputs.d"
         if can_be_listed(line):
             try:
@@ -45,16 +46,20 @@ def link(program: list[str], line: CommandLine, runner: Runner) -> Linked:
         return Linked(runner.run("link", "", command, runner.env, input_bytes=0), None)
 
 
-def with_runtime(program: list[str], line: CommandLine, link_flags: list[str]) -> list[str]:
-    """The link command, with the C++ runtime that keeps a wheel within its manylinux tag."""
+def link_command(program: list[str], line: CommandLine, settings: Settings) -> list[str]:
+    """Return the command with CUDA's stubs, and the C++ runtime that its manylinux tag allows."""
+    command, link_flags = [*program, *line.words], settings.link_flags
+    if settings.cuda_home:
+        # Given straight to the linker, the folder is searched after all of the compiler's.
+        command += ["-Xlinker", f"-L{settings.cuda_home}/lib64/stubs"]
     if not link_flags or line.has("-r", "-static", "-nostdlib", "-nodefaultlibs"):
-        return [*program, *line.words]
+        return command
     reset = ["-x", "none"] if line.has("-x") else []
     # If only torch's libraries refer to libstdc++, the linker drops the shared one as not needed,
     # and then serves those references with most of the archive.
     links_torch = any(name.startswith(("torch", "c10")) for name in line.values("-l"))
     state = "-Wl,--push-state," + ("--no-as-needed" if links_torch else "--as-needed")
-    return [*program, *line.words, *reset, state, *link_flags, "-Wl,--pop-state"]
+    return [*command, *reset, state, *link_flags, "-Wl,--pop-state"]
 
 
 def _archives(line: CommandLine) -> list[Path]:
