@@ -34,6 +34,8 @@ _FUNCTIONS = (2, 10)  # plain, and chosen at load time
 _MOST_VERSIONS = _MOST_TAGS = 1000
 _LONGEST_NAME = 1 << 16
 _MANGLED = re.compile(rb"_Z[\w$.]+")
+#: The function through which Python enters a module starts so. The last two are new in 3.15.
+MODULE_ENTRIES = ("PyInit_", "PyInitU_", "PyModExport_", "PyModExportU_")
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def read_elf(path: Path) -> Elf:
             if section.name in _CODE_SECTIONS and section.type != _NO_BITS:
                 read_at(file, section.offset + section.size, 0)  # raises if it is cut short
         tags, versions = _read_linkage(file, sections)
-        symbols = list(read_symbols(file, sections, ".dynsym"))
+        symbols = [each for each in read_symbols(file, sections, ".dynsym") if each.name]
         undefined = [each for each in symbols if not each.defined and each.binding != _WEAK]
         versioned = _versioned(file, sections, undefined)
     exported = [each for each in symbols if each.defined and each.binding != _LOCAL]
@@ -132,7 +134,7 @@ def code_fingerprint(path: Path) -> str:
     with open(path, "rb") as file:
         if read_at(file, 0, len(ELF64_LITTLE_ENDIAN)) != ELF64_LITTLE_ENDIAN:
             raise DamagedBinaryError(f"{path} is not a 64-bit little-endian ELF file.")
-        for section in sorted(read_sections(file)):
+        for section in sorted(read_sections(file), key=lambda each: each.name):
             if section.name in _CODE_SECTIONS:
                 hasher.update(f"{section.name}:{section.size}:".encode())
                 for chunk in read_chunks(file, section):

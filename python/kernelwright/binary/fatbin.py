@@ -6,10 +6,11 @@ document the layout, so the tests compare this reading with cuobjdump's.
 
 from __future__ import annotations
 
+import functools
 import io
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
@@ -33,9 +34,13 @@ Kind = Literal["sass", "ptx", "lto"]
 _LINKED, _RELOCATABLE = ".nv_fatbin", "__nv_relfatbin"
 _MAGIC = 0xBA55ED50
 _FATBIN = struct.Struct("<I2xHQ")
-_IMAGE = struct.Struct("<H2xIQI4xHHI8xQ8xQ")
+_ENTRY = struct.Struct("<H2xIQIIHHIIIQ8xQ")
+_TWO_NUMBERS = struct.Struct("<II")
 _MOST_IMAGES = 128  # in one fatbin
 _KINDS: dict[int, Kind] = {1: "ptx", 2: "sass", 8: "lto"}
+_CONCATENATED = 0x100
+#: A second form of an image that is listed too, and an index.
+_KINDS_WITHOUT_KERNELS = (0x10, 0x20)
 _COMPRESSIONS: dict[int, Compression] = {0x2000: "lz4", 0x8000: "zstd"}
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _IS_KERNEL = 0x10  # in a cubin symbol's st_other
@@ -64,14 +69,10 @@ class Image:
     compression: Compression
     stored_bytes: int
     unpacked_bytes: int
-    path: Path
+    #: The place of its stored bytes in the file.
     offset: int
-
-    def read(self) -> bytes:
-        """Returns the decompressed cubin, PTX or LTO code."""
-        with self.path.open("rb") as file:
-            stored = read_at(file, self.offset, self.stored_bytes)
-        return unpack(stored, self.compression, self.unpacked_bytes)
+    #: Returns the decompressed cubin, PTX or LTO code.
+    read: Callable[[], bytes]
 
     def code(self) -> Code:
         """Returns the image's kernels. Each call decompresses the image again, to save memory."""
@@ -90,6 +91,8 @@ class Fatbin:
     images: tuple[Image, ...]
     #: Compiled with -rdc=true: the input of a device link.
     relocatable: bool
+    #: The kinds of its entries that we can't read, and that may hold kernels.
+    unknown_kinds: frozenset[int]
 
     @property
     def archs(self) -> ArchSet:
@@ -97,6 +100,42 @@ class Fatbin:
 
     def archs_of(self, kind: Kind) -> frozenset[Arch]:
         return frozenset(image.arch for image in self.images if image.kind == kind)
+
+
+class _Entry(NamedTuple):
+    """The header of an image, or of several that are compressed as one."""
+
+    kind: int
+    #: Counted from this header. Within a concatenation, from the start of its unpacked bytes.
+    content_at: int
+    padded_bytes: int
+    packed_bytes: int
+    #: The place of two numbers: the place and the length of the compiler's options.
+    options_at: int
+    minor: int
+    major: int
+    arch: int
+    name_at: int
+    name_bytes: int
+    flags: int
+    unpacked_bytes: int
+
+    @property
+    def compression(self) -> Compression:
+        known = (how for bit, how in _COMPRESSIONS.items() if self.flags & bit)
+        return next(known, "unknown" if self.packed_bytes else "none")
+
+    def image(
+        self, stored: _Entry, stored_bytes: int, offset: int, read: Callable[[], bytes]
+    ) -> Image | int:
+        """Return the image, or else its unknown kind. `stored` says how it is compressed."""
+        if self.kind not in _KINDS:
+            return self.kind
+        suffix = next((letter for bit, letter in _SUFFIXES.items() if self.flags & bit), "")
+        arch, version = Arch(self.arch // 10, self.arch % 10, suffix), (self.major, self.minor)
+        size = self.unpacked_bytes if self.packed_bytes else self.padded_bytes
+        kind = _KINDS[self.kind]
+        return Image(kind, arch, version, stored.compression, stored_bytes, size, offset, read)
 
 
 def read_fatbins(path: Path) -> Iterator[Fatbin]:
@@ -117,37 +156,64 @@ def _fatbins_in(file: IO[bytes], path: Path, section: Section) -> Iterator[Fatbi
         if magic != _MAGIC or header_bytes < _FATBIN.size or start + body_bytes > end:
             raise DamagedBinaryError(f"{section.name} has no valid fatbin at byte {position}")
         position = start + body_bytes
-        yield Fatbin(tuple(_images(file, path, start, position)), section.name == _RELOCATABLE)
+        found = list(_images(file, path, start, position))
+        images = tuple(each for each in found if isinstance(each, Image))
+        unknown = {each for each in found if isinstance(each, int)}
+        unknown.difference_update(_KINDS_WITHOUT_KERNELS)
+        yield Fatbin(images, section.name == _RELOCATABLE, frozenset(unknown))
 
 
-def _images(file: IO[bytes], path: Path, position: int, end: int) -> Iterator[Image]:
-    """Yields the images of the fatbin whose body lies between `position` and `end`."""
+def _images(file: IO[bytes], path: Path, position: int, end: int) -> Iterator[Image | int]:
+    """Yield the images of the fatbin whose body lies between `position` and `end`.
+
+    An entry that we can't read gives its kind instead.
+    """
     for _ in range(_MOST_IMAGES):
         if position >= end:
             return
-        kind, header_bytes, padded, packed, minor, major, number, flags, unpacked = _IMAGE.unpack(
-            read_at(file, position, _IMAGE.size)
-        )
-        start = position + header_bytes
-        if header_bytes < _IMAGE.size or start + padded > end or packed > padded:
+        entry = _Entry(*_ENTRY.unpack(read_at(file, position, _ENTRY.size)))
+        start, padded = position + entry.content_at, entry.padded_bytes
+        if entry.content_at < _ENTRY.size or start + padded > end or entry.packed_bytes > padded:
             raise DamagedBinaryError(f"a fatbin has no valid image at byte {position}")
+        read = functools.partial(_content, path, start, entry)
+        if entry.kind == _CONCATENATED:
+            yield from _concatenated(file, position, entry, functools.cache(read))
+        else:
+            yield entry.image(entry, entry.packed_bytes or padded, start, read)
         position = start + padded
-        if kind not in _KINDS:  # an index, or another form of an image that is listed too
-            continue
-        suffix = next((letter for bit, letter in _SUFFIXES.items() if flags & bit), "")
-        compression: Compression = "unknown" if packed else "none"
-        compression = next((how for bit, how in _COMPRESSIONS.items() if flags & bit), compression)
-        yield Image(
-            _KINDS[kind],
-            Arch(number // 10, number % 10, suffix),
-            (major, minor),
-            compression,
-            stored_bytes=packed or padded,
-            unpacked_bytes=unpacked if packed else padded,
-            path=path,
-            offset=start,
-        )
     raise DamagedBinaryError(f"a fatbin has {_MOST_IMAGES} images or more")
+
+
+def _concatenated(
+    file: IO[bytes], at: int, whole: _Entry, read_whole: Callable[[], bytes]
+) -> Iterator[Image | int]:
+    """Yield the images that `nvcc --concat` compressed as one. Their headers follow the whole's."""
+
+    def read_part(part: _Entry) -> bytes:
+        return read_whole()[part.content_at : part.content_at + part.padded_bytes]
+
+    count, _ = _TWO_NUMBERS.unpack(read_at(file, at + _ENTRY.size, _TWO_NUMBERS.size))
+    position, end = at + _ENTRY.size + _TWO_NUMBERS.size, at + whole.content_at
+    covered = 0
+    for _ in range(min(count, _MOST_IMAGES)):
+        part = _Entry(*_ENTRY.unpack(read_at(file, position, _ENTRY.size)))
+        covered += part.padded_bytes
+        share = whole.packed_bytes * part.padded_bytes // (whole.unpacked_bytes or 1)
+        yield part.image(whole, share, end, functools.partial(read_part, part))
+        # No field gives a header's length. It ends with its last text, a zero byte and padding.
+        length = max(_ENTRY.size - 1, part.name_at + part.name_bytes)
+        if part.options_at:
+            options = read_at(file, position + part.options_at, _TWO_NUMBERS.size)
+            length = max(length, sum(_TWO_NUMBERS.unpack(options)))
+        position += length // 8 * 8 + 8
+    if position != end or covered != whole.unpacked_bytes:
+        raise DamagedBinaryError(f"the concatenated images at byte {at} are not as listed")
+
+
+def _content(path: Path, start: int, entry: _Entry) -> bytes:
+    with path.open("rb") as file:
+        stored = read_at(file, start, entry.packed_bytes or entry.padded_bytes)
+    return unpack(stored, entry.compression, entry.unpacked_bytes)
 
 
 def _ptx_code(text: bytes) -> Code:

@@ -1,5 +1,6 @@
 """The section and symbol tables of a 64-bit little-endian ELF, on the host or the device.
 
+This is their one reader. It uses only the standard library, as the launcher needs it too, and
 pyelftools takes seconds over tables of the size that CUDA libraries have.
 """
 
@@ -8,7 +9,7 @@ from __future__ import annotations
 import os
 import struct
 from collections.abc import Container, Iterator, Sequence
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from kernelwright.errors import InputError
 
@@ -19,8 +20,8 @@ MAX_BLOCK_BYTES = 512 << 20
 MAX_TABLE_ROWS = 2_000_000
 
 _HEADER = struct.Struct("<40xQ12xHH")
-_SECTION = struct.Struct("<II16xQQI20x")
-_SYMBOL = struct.Struct("<IBBH8xQ")
+SECTION = struct.Struct("<IIQQQQIIQQ")
+SYMBOL = struct.Struct("<IBBHQQ")
 _EXTENDED_INDEX = 0xFFFF
 _CHUNK = 1 << 20
 # Names may share their tails, but a table whose names overlap more than this is an attack.
@@ -30,26 +31,53 @@ _MOST_OVERLAP = 4
 class DamagedBinaryError(InputError):
     """A binary is cut short, or contradicts itself."""
 
+    code = "damaged-binary"
+
 
 class Section(NamedTuple):
-    name: str
+    """The fields of a section's header in their order, then its name and that header's place."""
+
+    name_at: int
     type: int
+    flags: int
+    address: int
     offset: int
     size: int
     link: int
+    info: int
+    alignment: int
+    row_size: int
+    name: str = ""
+    header_at: int = 0
+
+    def holds(self, address: int) -> bool:
+        return self.address <= address < self.address + self.size
+
+    def packed(self) -> bytes:
+        """Return the header as a file stores it."""
+        return SECTION.pack(*self[:-2])
 
 
-_BLANK = Section("", 0, 0, 0, 0)
+_BLANK = Section(*SECTION.unpack(bytes(SECTION.size)))
 
 
 class Symbol(NamedTuple):
     name: str
     binding: int
     type: int
-    defined: bool
+    #: The visibility. A cubin also marks kernels and memory spaces here.
+    other: int
+    #: The index of its section, or 0 if it is undefined.
+    home: int
+    value: int
     size: int
-    #: Its row in the table.
+    #: Its row in the table, and the place of its name in the string table.
     row: int
+    name_at: int
+
+    @property
+    def defined(self) -> bool:
+        return self.home != 0
 
 
 def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
@@ -93,16 +121,20 @@ def read_sections(file: IO[bytes], types: Container[int] | None = None) -> list[
     if not start:
         return []
     # Numbers too large for the file header stand in the first section.
-    *_, large_count, large_index = _SECTION.unpack(read_at(file, start, _SECTION.size))
-    rows = list(_rows(file, start, (count or large_count) * _SECTION.size, _SECTION))
-    names_index = large_index if names_index == _EXTENDED_INDEX else names_index
+    first = Section(*SECTION.unpack(read_at(file, start, SECTION.size)))
+    rows: list[Any] = list(_rows(file, start, (count or first.size) * SECTION.size, SECTION))
+    names_index = first.link if names_index == _EXTENDED_INDEX else names_index
     if names_index >= len(rows):
         raise DamagedBinaryError("its section names are missing")
-    names = _StringTable(read_at(file, *rows[names_index][2:4]))
-    return [
-        Section(names.at(row[0]), *row[1:]) if types is None or row[1] in types else _BLANK
-        for row in rows
-    ]
+    of_names = Section(*rows[names_index])
+    names = _StringTable(read_at(file, of_names.offset, of_names.size))
+    sections = []
+    for index, row in enumerate(rows):
+        if types is None or row[1] in types:
+            sections.append(Section._make((*row, names.at(row[0]), start + index * SECTION.size)))
+        else:
+            sections.append(_BLANK)
+    return sections
 
 
 def section_named(sections: Sequence[Section], name: str) -> Section | None:
@@ -112,17 +144,17 @@ def section_named(sections: Sequence[Section], name: str) -> Section | None:
 def read_symbols(
     file: IO[bytes], sections: Sequence[Section], table: str, flags: int = 0
 ) -> Iterator[Symbol]:
-    """Yields the named symbols of a table that have all of `flags` in their st_other field."""
+    """Yield the symbols of a table that have all of `flags` in their st_other field."""
     section = section_named(sections, table)
     if section is None:
         return
-    if section.link >= len(sections) or section.size % _SYMBOL.size:
+    if section.link >= len(sections) or section.size % SYMBOL.size:
         raise DamagedBinaryError(f"its {table} section is malformed")
     names = _StringTable(read_at(file, sections[section.link].offset, sections[section.link].size))
-    rows = _rows(file, section.offset, section.size, _SYMBOL)
-    for row, (name, info, other, home, size) in enumerate(rows):
-        if name and other & flags == flags:
-            yield Symbol(names.at(name), info >> 4, info & 15, home != 0, size, row)
+    rows = _rows(file, section.offset, section.size, SYMBOL)
+    for row, (name, info, other, home, value, size) in enumerate(rows):
+        if other & flags == flags:
+            yield Symbol(names.at(name), info >> 4, info & 15, other, home, value, size, row, name)
 
 
 def _rows(file: IO[bytes], start: int, size: int, row: struct.Struct) -> Iterator[tuple[int, ...]]:

@@ -12,16 +12,14 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelwright.binary.tables import SECTION, SYMBOL, Section
 from kernelwright.combine.elf_editing import (
     HEADER,
     RELOCATION,
-    SECTION,
     SEGMENT,
-    SYMBOL,
     TAG,
     EditedLibrary,
     Relocation,
-    Section,
     Segment,
     UnusualLibraryError,
 )
@@ -64,7 +62,7 @@ def movable_fatbins(library: EditedLibrary) -> list[Fatbin]:
     if library.has_section("__nv_relfatbin"):
         raise UnusualLibraryError("it has relocatable device code")
     section = library.section(FATBINS)
-    if any(symbol.home and section.holds(symbol.value) for symbol in library.symbols()):
+    if any(symbol.home and section.holds(symbol.value) for symbol in library.symbols):
         raise UnusualLibraryError("it exports its device code")
     fatbins, position = [], section.offset
     for address, relocation_at in sorted(_pointers_into(library, section)):
@@ -132,22 +130,20 @@ def _require_padding(library: EditedLibrary, start: int, end: int) -> None:
 
 def _take_spare_symbol(library: EditedLibrary, name: str) -> int:
     """Renames the spare symbol and makes it a required one. Returns its row."""
-    symbols = library.symbols()
-    names = ["" if each.home else library.name(each.name_at) for each in symbols]
-    if SPARE_SYMBOL not in names or library.has_section(".tm_clone_table"):
+    spare = next((each for each in library.symbols if each.name == SPARE_SYMBOL), None)
+    if spare is None or spare.defined or library.has_section(".tm_clone_table"):
         raise UnusualLibraryError("it has no spare symbol")
-    row = names.index(SPARE_SYMBOL)
     for offset, fields in library.table(".rela.dyn", RELOCATION):
         relocation = Relocation(*fields)
-        if relocation.symbol == row:
+        if relocation.symbol == spare.row:
             if relocation.type != _relocation_types(library).got_entry:
                 raise UnusualLibraryError("it uses its spare symbol")
             # The entry stays zero, as it does for a weak symbol that nothing defines.
             library.patch(offset, bytes(RELOCATION.size))
-    library.change_name(symbols[row].name_at, name)
-    required = symbols[row]._replace(info=_GLOBAL_OBJECT)
-    library.patch(library.section(".dynsym").offset + row * SYMBOL.size, SYMBOL.pack(*required))
-    return row
+    library.change_name(spare.name_at, name)
+    required = SYMBOL.pack(spare.name_at, _GLOBAL_OBJECT, spare.other, 0, 0, 0)
+    library.patch(library.section(".dynsym").offset + spare.row * SYMBOL.size, required)
+    return spare.row
 
 
 def _cut_out(library: EditedLibrary, section: Section) -> tuple[int, int]:
@@ -195,7 +191,7 @@ def _cut_out(library: EditedLibrary, section: Section) -> tuple[int, int]:
         segments_at=segments_at, sections_at=sections_at, segment_count=len(segments)
     )
     library.patch(0, HEADER.pack(*header))
-    tables = [SEGMENT.pack(*each) for each in segments] + [SECTION.pack(*each) for each in sections]
+    tables = [SEGMENT.pack(*each) for each in segments] + [each.packed() for each in sections]
     kept = (bytes(segments_at - section.offset) + b"".join(tables)).ljust(
         section.size - size, b"\0"
     )

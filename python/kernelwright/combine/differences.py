@@ -6,6 +6,7 @@ import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kernelwright.binary.elf import MODULE_ENTRIES
 from kernelwright.combine.cell_wheel import CellWheel
 from kernelwright.errors import ConfigError
 from kernelwright.record import RECORD_NAME
@@ -65,7 +66,9 @@ def _conflict(
 
 
 def _is_only_linked(library: str, cell: CellWheel) -> bool:
-    is_module = any(symbol.startswith("PyInit") for symbol in cell.libraries[library].exported)
+    is_module = any(
+        symbol.startswith(MODULE_ENTRIES) for symbol in cell.libraries[library].exported
+    )
     return not is_module and any(library in linked for linked in cell.dependencies.values())
 
 

@@ -7,12 +7,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright.binary.tables import ELF64_LITTLE_ENDIAN
+from kernelwright.binary.tables import (
+    ELF64_LITTLE_ENDIAN,
+    Section,
+    Symbol,
+    read_sections,
+    read_symbols,
+    section_named,
+)
 
 HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 SEGMENT = struct.Struct("<IIQQQQQQ")
-SECTION = struct.Struct("<IIQQQQIIQQ")
-SYMBOL = struct.Struct("<IBBHQQ")
 RELOCATION = struct.Struct("<QIIq")
 TAG = struct.Struct("<qQ")
 
@@ -53,32 +58,6 @@ class Segment(NamedTuple):
     alignment: int
 
 
-class Section(NamedTuple):
-    name_at: int
-    type: int
-    flags: int
-    address: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-    row_size: int
-
-    def holds(self, address: int) -> bool:
-        return self.address <= address < self.address + self.size
-
-
-class Symbol(NamedTuple):
-    name_at: int
-    info: int
-    other: int
-    #: The index of its section, or 0 if it is undefined.
-    home: int
-    value: int
-    size: int
-
-
 class Relocation(NamedTuple):
     address: int
     type: int
@@ -87,7 +66,7 @@ class Relocation(NamedTuple):
 
 
 class EditedLibrary:
-    """A library in memory. Its tables are read as they are now, and its headers as they were."""
+    """A library in memory. Its headers and symbols stay as they were before any edit."""
 
     def __init__(self, path: Path) -> None:
         self.data = bytearray(path.read_bytes())
@@ -97,32 +76,27 @@ class EditedLibrary:
             raise UnusualLibraryError("it is not a 64-bit little-endian library")
         self.header = header = Header(*HEADER.unpack_from(self.data))
         segments = self._rows(SEGMENT, header.segments_at, header.segment_count)
-        sections = self._rows(SECTION, header.sections_at, header.section_count)
         self.segments = [Segment(*row) for _, row in segments]
-        self.sections = [Section(*row) for _, row in sections]
-        if header.names_index >= len(self.sections):
-            raise UnusualLibraryError("it has no ordinary section table")
-        names_at = self.sections[header.names_index].offset
-        self._by_name = {self._text(names_at + each.name_at): each for each in self.sections}
+        with path.open("rb") as file:
+            self.sections = read_sections(file)
+            self.symbols: list[Symbol] = list(read_symbols(file, self.sections, ".dynsym"))
 
     def has_section(self, name: str) -> bool:
-        return name in self._by_name
+        return section_named(self.sections, name) is not None
 
     def section(self, name: str) -> Section:
-        if name not in self._by_name:
-            raise UnusualLibraryError(f"it has no {name} section")
-        return self._by_name[name]
+        if section := section_named(self.sections, name):
+            return section
+        raise UnusualLibraryError(f"it has no {name} section")
 
     def table(self, name: str, row: struct.Struct) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Yields the offset and the fields of each row of a section."""
         section = self.section(name)
         return self._rows(row, section.offset, section.size // row.size)
 
-    def symbols(self) -> list[Symbol]:
-        return [Symbol(*row) for _, row in self.table(".dynsym", SYMBOL)]
-
     def name(self, name_at: int) -> str:
-        return self._text(self.section(".dynstr").offset + name_at)
+        start = self.section(".dynstr").offset + name_at
+        return self.data[start : self.data.find(0, start)].decode(errors="replace")
 
     def patch(self, offset: int, new: bytes) -> None:
         self.patches.append((offset, self.data[offset : offset + len(new)].hex()))
@@ -132,7 +106,7 @@ class EditedLibrary:
         """Overwrites a name with one of the same length, unless another name shares its bytes."""
         start, length = self.section(".dynstr").offset + name_at, len(new.encode())
         assert length == len(self.name(name_at).encode())
-        used = [symbol.name_at for symbol in self.symbols()]
+        used = [symbol.name_at for symbol in self.symbols]
         used += [value for _, (tag, value) in self.table(".dynamic", TAG) if tag in _TAGS_WITH_TEXT]
         is_tail = self.data[start - 1] != 0
         if is_tail or sum(name_at <= each < name_at + length for each in used) != 1:
@@ -151,6 +125,3 @@ class EditedLibrary:
             raise UnusualLibraryError("one of its tables is cut short")
         for offset in range(start, start + count * row.size, row.size):
             yield offset, row.unpack_from(self.data, offset)
-
-    def _text(self, offset: int) -> str:
-        return self.data[offset : self.data.find(0, offset)].decode(errors="replace")

@@ -20,7 +20,7 @@
 /* These are weak, so that one loader suits every Python and needs none of its headers. */
 #define PYTHON extern __attribute__((weak))
 typedef struct object object;
-PYTHON object *PyExc_ImportError, *PyExc_OSError;
+PYTHON object *PyExc_ImportError;
 PYTHON int Py_IsInitialized(void);
 PYTHON int Py_AddPendingCall(int (*)(void *), void *);
 PYTHON void Py_DecRef(object *);
@@ -233,13 +233,13 @@ static int load(void) {
 
 /* ---- Saying that it failed. A constructor can't make dlopen fail. ---- */
 
-static int raise_problem(object *kind) {
-    PyErr_Format(kind, "%s", problem);
+static int raise_problem(void) {
+    PyErr_Format(PyExc_ImportError, "%s", problem);
     return -1;
 }
 
 static int raise_after_dlopen(void *unused) {
-    return library || import_reports_problem ? 0 : raise_problem(PyExc_OSError);
+    return library || import_reports_problem ? 0 : raise_problem();
 }
 
 /* The constructor runs only once, so this audit hook answers any later attempt by ctypes. */
@@ -248,7 +248,7 @@ static int refuse_again(const char *event, object *arguments, void *unused) {
     const char *path = text_of(PyTuple_GetItem(arguments, 0));
     char asked[PATH_MAX], own[PATH_MAX];
     if (!path || !realpath(path, asked) || !realpath(self->l_name, own)) return 0;
-    return strcmp(asked, own) != 0 || load() ? 0 : raise_problem(PyExc_OSError);
+    return strcmp(asked, own) != 0 || load() ? 0 : raise_problem();
 }
 
 void kernelwright_abort(void) {
@@ -275,7 +275,7 @@ __attribute__((constructor)) static void on_dlopen(void) {
          * other, Python makes the error the cause of a SystemError. */
         int is_main_thread = syscall(SYS_gettid) == getpid();
         if (!is_main_thread || Py_AddPendingCall(raise_after_dlopen, NULL))
-            raise_problem(PyExc_OSError);
+            raise_problem();
     }
     PyGILState_Release(gil);
 }

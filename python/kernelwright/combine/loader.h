@@ -22,7 +22,7 @@ extern const char kernelwright_wheel[], kernelwright_advice[];
 /* Every forwarded symbol has this address until the library is loaded. It calls the next. */
 void kernelwright_unforwarded(void);
 void kernelwright_abort(void);
-/* Runs the library's PyInit function of that name. */
+/* Runs the library's PyInit or PyModExport function of that name. */
 void *kernelwright_init_module(const char *name);
 
 #pragma GCC visibility pop

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from kernelwright import process
+from kernelwright.binary.elf import MODULE_ENTRIES
 from kernelwright.binary.tables import read_sections, read_symbols
 from kernelwright.combine.device_code import FATBINS
 from kernelwright.combine.layout import Build, Layout
@@ -66,7 +67,7 @@ class LoaderCompiler:
         ]
         forwarded = []
         for symbol in sorted(set(filter(_PLAIN_SYMBOL.fullmatch, exports)) - self._reserved):
-            if symbol.startswith(("PyInit_", "PyInitU_")):
+            if symbol.startswith(MODULE_ENTRIES):
                 lines.append(
                     f"void *{symbol}(void) {{ return kernelwright_init_module(__func__); }}"
                 )

@@ -76,6 +76,8 @@ class Inventory:
     objects: list[DeviceObject] = field(default_factory=list)
     #: Why the device code of a member could not be read.
     damaged: dict[str, str] = field(default_factory=dict)
+    #: By member, the kinds of fatbin entry that we can't read.
+    unknown_kinds: dict[str, set[int]] = field(default_factory=dict)
     #: As stored in the binaries. A kernel gets its share of each image that it is in.
     bytes_per_target: Counter[Target] = field(default_factory=Counter)
     bytes_per_kernel: Counter[str] = field(default_factory=Counter)
@@ -95,8 +97,9 @@ def take_inventory(binaries: Mapping[str, Elf]) -> Inventory:
 
 
 def has_kernels(binary: Path) -> bool:
-    """Whether a file has any kernel. It is read only as far as the first."""
-    return any(True for _ in _Reader(binary.stat().st_size).objects("", binary))
+    """Whether a file may have a kernel. It is read only as far as the first."""
+    reader = _Reader(binary.stat().st_size)
+    return any(True for _ in reader.objects("", binary)) or bool(reader.found.unknown_kinds)
 
 
 def kernel_digests(compiled: Path) -> str:
@@ -137,7 +140,7 @@ class _Reader:
 
     def objects(self, member: str, path: Path) -> Iterator[DeviceObject]:
         """Yields a binary's device objects, except the empty ones of sources without kernels."""
-        for parts, relocatable in self._parts(path):
+        for parts, relocatable in self._parts(member, path):
             self._spend(0)
             kernels = self._shared(name for part in parts for name in part.kernels)
             if not all(matches(name, _DEVICE_RUNTIME_KERNELS) for name in kernels):
@@ -147,8 +150,10 @@ class _Reader:
                 )
                 yield DeviceObject(member, tuple(whole), kernels, relocatable)
 
-    def _parts(self, path: Path) -> Iterator[tuple[list[Image], bool]]:
+    def _parts(self, member: str, path: Path) -> Iterator[tuple[list[Image], bool]]:
         for fatbin in read_fatbins(path):
+            if fatbin.unknown_kinds:
+                self.found.unknown_kinds.setdefault(member, set()).update(fatbin.unknown_kinds)
             parts = []
             for image in fatbin.images:
                 self._spend(image.unpacked_bytes)

@@ -93,7 +93,7 @@ def _judge(
     sizes = size.measure(path.stat().st_size, inventory)
     findings = (
         *_unread(contents),
-        *device_code.check(contents, own, request, inventory.damaged),
+        *device_code.check(contents, own, request, inventory),
         *device_code.check_reach(contents, own),
         *about_gpus,
         *size.check(sizes, expect),

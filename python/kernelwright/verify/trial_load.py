@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kernelwright.binary.demangle import demangle
+from kernelwright.binary.elf import MODULE_ENTRIES
 from kernelwright.combine.layout import read_layout
 from kernelwright.environment import Environment
 from kernelwright.verify import load_probe
@@ -22,7 +23,7 @@ from kernelwright.wheel.libraries import matches, provider_of, stem_of
 CHECK = "trial-load"
 
 # A combined wheel's loader says this.
-_NOT_IN_THIS_BUILD = re.compile(r"^OSError: .+ is not part of \S+ \S+'s build ", re.MULTILINE)
+_NOT_IN_THIS_BUILD = re.compile(r"^\w+Error: .+ is not part of \S+ \S+'s build ", re.MULTILINE)
 _NOT_FOUND = re.compile(r"(\S+): cannot open shared object file")
 
 
@@ -100,7 +101,8 @@ def _entry_points(contents: Contents, loaders: Mapping[str, str]) -> list[str]:
 def _module_name(contents: Contents, member: str, loaded_as: str) -> str | None:
     *packages, file = (installed_name(loaded_as) or loaded_as).split("/")
     name = file.partition(".")[0]
-    importable = f"PyInit_{name}" in contents.binaries[member].exported
+    exported = contents.binaries[member].exported
+    importable = any(entry + name in exported for entry in MODULE_ENTRIES)
     return ".".join([*packages, name]) if importable else None
 
 

@@ -22,7 +22,7 @@ TAG = "py3-none-manylinux_2_28_x86_64"
 class Workshop:
     def __init__(self, folder, toolchain, environment):
         self.folder, self.toolchain, self.environment = folder, toolchain, environment
-        self.said, self._count = [], 0
+        self._count = 0
         self.patchelf = provision_wheel_tools(environment) / "patchelf"
 
     def new_folder(self):

@@ -97,20 +97,21 @@ def test_pip_installs_it_from_the_root(dist, tmp_path, shop):
     assert shop.run(tmp_path / "installed", code, "2.14.0", "13.0") == "14"
 
 
-def test_test_gpu_runs_the_build_that_this_torch_takes(dist, tmp_path, monkeypatch):
+def test_test_gpu_runs_the_build_that_this_torch_takes(dist, tmp_path, monkeypatch, capsys):
     gpus = Gpus([Device(0, "H100", (9, 0))], Driver(Release(13, 0), "580.1"))
     monkeypatch.setattr(run_suites, "find_gpus", lambda env: gpus)
     files = {f"site/torch/{name}": text for name, text in TORCH.items()}
     for name, text in {**files, "project/test_it.py": SUITE}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    parser, said = argparse.ArgumentParser(), []
+    parser = argparse.ArgumentParser()
     add_arguments(parser)
     options = parser.parse_args(["--system", "--wheels", str(dist.folder / "combined")])
     env = Environment({"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path / "site")})
     outcome = run_gpu_tests(tmp_path / "project", options, test_args=(), test_requires=(), env=env)
     assert [each.counts["passed"] for each in outcome.results] == [1]
-    assert "[cu130.torch2.14]: torch 2.11.0+cu130 does not take this build" in said[-1]
+    said = capsys.readouterr().out
+    assert "[cu130.torch2.14]: torch 2.11.0+cu130 does not take this build" in said
 
 
 def test_pypi_gets_a_pinned_wheel_only_with_a_note(cells, wheel):

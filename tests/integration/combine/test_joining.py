@@ -100,13 +100,13 @@ def test_each_build_registers_the_bytes_that_its_cell_did(shop, cells, wheel):
     assert [shop.run(site, SUM, torch, "13.0") for torch in TORCHES] == of_cells
 
 
-def test_an_unusual_library_is_kept_whole(shop, objects):
+def test_an_unusual_library_is_kept_whole(shop, objects, capsys):
     pointer = shop.new_folder() / "pointer.s"
     pointer.write_text('.section .nv_fatbin,"a"\n.globl mine\nmine: .quad 0\n')
     cells = cells_with_kernels(shop, objects, pointer, "-Wl,-z,noexecstack")
     site = shop.install(shop.join(cells))
     assert not (site / KERNELS).exists()
-    assert "keeps its device code, as it exports its device code" in shop.said[-1]
+    assert "keeps its device code, as it exports its device code" in capsys.readouterr().out
     assert shop.run(site, SUM, "2.12.0", "13.0") == shop.run(shop.install(cells[1]), SUM)
 
 

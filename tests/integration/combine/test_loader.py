@@ -30,6 +30,13 @@ CORE = """
     int bundled(int);
     int core_number(void) { return bundled(NUMBER); }
 """
+IMPORTER = """
+    #include <dlfcn.h>
+    long enter(void) {
+        long (*hook)(void) = dlsym(dlopen("./_C.so", RTLD_NOW), "PyModExport__C");
+        return hook();
+    }
+"""
 LEANING = "int core_number(void); int twice(void) { return 2 * core_number(); }"
 BUILDS = [("2.10.0", "12.6"), ("2.10.0", "12.8"), ("2.11.0", "13.0"), ("2.11.0", None)]
 
@@ -144,7 +151,7 @@ def test_ctypes_fails_each_time_under_another_torch(shop, site):
         for attempt in range(2):
             try:
                 ctypes.CDLL("demo/_C.so")
-            except OSError as error:
+            except ImportError as error:
                 print(str(error).split("\\n")[0])
     """
     refusal = "demo 1.0 has no build for the installed torch 2.9.1 for CUDA 12.8."
@@ -155,7 +162,7 @@ def test_it_fails_in_another_thread_too(shop, site):
     code = (
         "import ctypes, threading; threading.Thread(target=ctypes.CDLL, args=['./_C.so']).start()"
     )
-    assert "OSError: demo 1.0 has no build for" in shop.run(site, code, "2.9.1", "12.8")
+    assert "ImportError: demo 1.0 has no build for" in shop.run(site, code, "2.9.1", "12.8")
 
 
 def test_a_refused_import_leaves_no_error_behind(shop, site):
@@ -166,3 +173,16 @@ def test_a_refused_import_leaves_no_error_behind(shop, site):
             print(str(error).split("\\n")[0], sum(abs(each) for each in range(1000)))
     """
     assert shop.run(site, code) == "demo 1.0 needs torch, and none is installed. 499500"
+
+
+def test_the_export_hook_of_python_3_15_raises_under_another_torch(shop):
+    cells = []
+    for number, torch in enumerate(("2.10.0", "2.11.0"), 1):
+        library = shop.library(f"long PyModExport__C(void) {{ return {number}; }}")
+        cells.append(shop.cell(torch, "13.0", {"_C.so": library}))
+    site = shop.install(shop.join(cells))
+    # Python calls the hook straight after dlopen, and before it runs any pending call.
+    importer = shop.library(IMPORTER, "-ldl")
+    code = f"import ctypes; print(ctypes.PyDLL({str(importer)!r}).enter())"
+    assert shop.run(site, code, "2.11.0", "13.0") == "2"
+    assert "ImportError: demo 1.0 has no build for" in shop.run(site, code, "2.12.0", "13.0")

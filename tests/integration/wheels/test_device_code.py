@@ -1,10 +1,12 @@
 """What each kernel runs on, judged from really compiled code."""
 
 import json
+import random
 import re
 import shutil
 import struct
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -14,10 +16,12 @@ from kernelwright.binary.fatbin import read_fatbins
 from kernelwright.binary.tables import read_sections, section_named
 from kernelwright.record import SourceArchs
 from kernelwright.verify.gpus import read_driver, read_gpu
-from kernelwright.verify.inventory import kernel_digests
+from kernelwright.verify.inventory import has_kernels, kernel_digests
 from kernelwright.verify.judge import Expectations, verify
 
 archs = ArchSet.from_canonical
+#: Two kernels, joined by `fatbinary --concat --compress-all` of CUDA 13.5, with a name and options.
+CONCATENATED = (Path(__file__).parents[2] / "data/concatenated.fatbin").read_bytes()
 
 
 def row(path, gpu, driver=None):
@@ -145,6 +149,76 @@ def test_device_code_that_unpacks_without_end_is_refused(said, shop, cuda_librar
     assert "unpacks to over" in said(bomb, "device-code")
 
 
+@pytest.fixture(scope="module")
+def with_fatbin(shop):
+    """Make a library that holds the given bytes, which are as many as those of CONCATENATED."""
+    fatbin, source = shop.path("fatbin"), shop.path("fatbin.s")
+    fatbin.write_bytes(CONCATENATED)
+    source.write_text(f'.section .nv_fatbin,"a"\n.incbin "{fatbin}"\n')
+    library = shop.library("", source, "-Wl,-z,noexecstack")
+    content = library.read_bytes()
+
+    def make(changed):
+        library.write_bytes(content.replace(CONCATENATED, changed))
+        return library
+
+    return make
+
+
+def test_concatenated_images_are_read(with_fatbin):
+    library = with_fatbin(CONCATENATED)
+    (fatbin,) = read_fatbins(library)
+    assert [(each.kind, str(each.arch)) for each in fatbin.images] == [
+        ("ptx", "9.0"),
+        ("ptx", "8.0"),
+        ("sass", "10.0f"),
+        ("sass", "10.3"),
+    ]
+    assert all(each.kernels() == {"_Z3onePf", "_Z3twoPf"} for each in fatbin.images)
+    assert [row(library, gpu).verdict for gpu in ("B200", "A100", "T4")] == [
+        "native",
+        "ptx",
+        "cannot",
+    ]
+
+
+@pytest.mark.parametrize("at", [16, 88], ids=["entry", "part"])
+def test_an_unknown_kind_of_entry_is_told(said, with_fatbin, at):
+    library = with_fatbin(CONCATENATED[:at] + b"\0\2" + CONCATENATED[at + 2 :])
+    assert "0x200" in said(library, "device-code", "not-checked")
+    assert not verify(library).passes(strict=True)
+
+
+def test_unknown_entries_alone_are_not_taken_for_no_kernels(said, with_fatbin):
+    library = with_fatbin(CONCATENATED.replace(b"\0\1\1\1", b"\0\2\1\1"))
+    assert has_kernels(library)
+    assert not said(library, "device-code", archs=archs("9.0"))
+
+
+def test_damage_to_a_concatenation_is_refused_or_harmless(with_fatbin):
+    chance, outcomes = random.Random(0), set()
+    for _ in range(100):
+        damaged = bytearray(CONCATENATED)
+        damaged[chance.randrange(16, 328)] = chance.randrange(256)
+        outcomes.add(verify(with_fatbin(damaged)).ok)
+    assert outcomes == {True, False}
+
+
+def test_the_command_takes_prebuilt_members_and_external_libraries(cli, shop, cuda_library):
+    needy = shop.library("", shop.library(name="libtheirs.so.1"))
+    narrow = shop.cuda_library(shop.cuda(shop.kernel("narrow"), "8.0"))
+    wheel = shop.wheel({"pkg/k.so": cuda_library, "pkg/narrow.so": narrow, "pkg/needy.so": needy})
+
+    def failing(*options, status=1):
+        done = cli("verify", wheel, "--archs=8.0;9.0", "--json", *options, status=status)
+        findings = json.loads(done.stdout)["findings"]
+        return {each["check"] for each in findings if each["status"] == "failed"}
+
+    assert failing("--prebuilt=*/narrow.so") == {"needed-libraries"}
+    assert failing("--external=libtheirs*") == {"device-code"}
+    assert not failing("--prebuilt=*/narrow.so", "--external=libtheirs*", status=0)
+
+
 def test_the_command_prints_a_table_json_or_markdown(cli, shop, cuda_library):
     wheel = shop.stamp(shop.repair(shop.wheel({"pkg/a|<b>.so": cuda_library})))
     table = cli("verify", wheel, "--gpu", "a100,B200", "--strict").stdout
@@ -174,7 +248,8 @@ def test_rocm_bundles_are_read_plain_and_compressed(said, shop):
     # This hipcc can't compress, so its bundle is packed here as later ones pack it.
     content, packed = library.read_bytes(), shop.path("packed.so")
     with library.open("rb") as file:
-        _, _, start, size, _ = section_named(read_sections(file), ".hip_fatbin")
+        section = section_named(read_sections(file), ".hip_fatbin")
+    start, size = section.offset, section.size
     body = zlib.compress(content[start : start + size])
     bundle = b"CCOB" + struct.pack("<HHQQ8x", 3, 0, 32 + len(body), size) + body
     packed.write_bytes(content[:start] + bundle.ljust(size, b"\0") + content[start + size :])

@@ -9,6 +9,7 @@ import pytest
 
 from kernelwright import process
 from kernelwright.gpu_testing.wheels import find_wheels, link_required
+from kernelwright.reporting import reporting_to
 from kernelwright.verify.gpus import read_gpu
 from kernelwright.verify.judge import Expectations, verify
 from kernelwright.versions import Release
@@ -48,7 +49,7 @@ def site(tmp_path):
     return tmp_path / f"env/lib/python{PYTHON}/site-packages"
 
 
-def offered(wheel, site, say=print):
+def offered(wheel, site):
     with read_contents(wheel) as contents:
         return libraries_of_requirements(contents, [site], PYTHON)
 
@@ -97,7 +98,8 @@ def test_only_what_every_user_gets_counts(shop, helper, caller, site, path, requ
 def test_a_version_that_users_will_not_get_is_told(shop, helper, caller, site):
     install(site, "core", {"core/libhelper.so.1": helper})
     lines = []
-    offered(shop.wheel({"pkg/k.so": caller}, requires=["core>=2"]), site, lines.append)
+    with reporting_to(lines.append):
+        offered(shop.wheel({"pkg/k.so": caller}, requires=["core>=2"]), site)
     assert "core 1.0, which the build has, but users get core>=2" in lines[0]
 
 

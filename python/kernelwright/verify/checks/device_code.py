@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from kernelwright.arch.sets import Arch, Capability
 from kernelwright.text import size_text
 from kernelwright.verify.gpus import Gpu, known_capabilities
-from kernelwright.verify.inventory import DeviceObject, Target, canonical, gfx_in
+from kernelwright.verify.inventory import DeviceObject, Inventory, Target, canonical, gfx_in
 from kernelwright.verify.report import Finding, or_passed, some_symbols
 from kernelwright.verify.required_targets import RequiredTargets, Targets
 from kernelwright.verify.verdicts import chosen_image, runs_on
@@ -25,10 +25,10 @@ def check(
     contents: Binaries,
     objects: Sequence[DeviceObject],
     request: RequiredTargets,
-    damaged: dict[str, str],
+    inventory: Inventory,
 ) -> list[Finding]:
-    """Judges the kernels in `objects`. `damaged` says why other members' code can't be read."""
-    findings = list(_unreadable_or_unlinked(contents, damaged))
+    """Judge the kernels in `objects`, which are those of the inventory that were built here."""
+    findings = list(_unreadable_or_unlinked(contents, inventory))
     found = found_targets(objects)
     is_declared_without = contents.record is not None and contents.record.only_calls_cuda
     if request.wanted and not objects and not findings and not is_declared_without:
@@ -89,8 +89,12 @@ def _held(each: DeviceObject) -> dict[Targets, set[str]]:
     return groups
 
 
-def _unreadable_or_unlinked(contents: Binaries, damaged: dict[str, str]) -> Iterator[Finding]:
-    for member, reason in damaged.items():
+def _unreadable_or_unlinked(contents: Binaries, inventory: Inventory) -> Iterator[Finding]:
+    for member, kinds in inventory.unknown_kinds.items():
+        listed = ", ".join(map(hex, sorted(kinds)))
+        message = f"It has device code of an unknown kind ({listed}), which no verdict counts."
+        yield Finding(CHECK, "not-checked", message, "A newer kernelwright may read it.", member)
+    for member, reason in inventory.damaged.items():
         message = f"Its device code can't be read: {reason}."
         yield Finding(CHECK, "failed", message, "Build it again.", member)
     for member, elf in contents.binaries.items():
