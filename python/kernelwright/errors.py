@@ -6,8 +6,6 @@ import contextlib
 import sys
 from collections.abc import Iterable, Iterator
 
-from kernelwright.reporting import masked
-
 __all__ = [
     "ArchError",
     "BuildError",
@@ -37,6 +35,8 @@ class KernelwrightError(Exception):
     code = "failed"
 
     def __init__(self, message: str, advice: str = "", output: str = "", *, code: str = "") -> None:
+        from kernelwright.reporting import masked  # A JIT load can't wait for what that imports.
+
         self.message, self.advice, self.output = masked(message), masked(advice), masked(output)
         self.code = code or self.code
         super().__init__(self.message, self.advice)

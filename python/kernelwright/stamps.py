@@ -5,7 +5,7 @@ A stamp is a file's size, mtime, ctime and inode. The ctime counts most, as no p
 
 Two races would hide a change from a stamp that is stored: a file may be written after a build read
 it and before its stamp is taken, or twice within one tick of the file system's clock. So a stamp
-that is to be stored comes from `stamps_as_read`.
+that is to be stored comes from `stamps_as_read` or `settled_stamp`.
 
 This module imports next to nothing, as a JIT load and an editable's import both wait for it.
 """
@@ -13,6 +13,7 @@ This module imports next to nothing, as a JIT load and an editable's import both
 from __future__ import annotations
 
 import os
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -67,6 +68,15 @@ def stamps_as_read(paths: Iterable[str], started_ns: int) -> dict[str, Stamp]:
         if not is_settled(stamp, started_ns):
             stamps[path] = UNSETTLED
     return stamps
+
+
+def settled_stamp(path: str) -> Stamp:
+    """Return the stamp to store for a file that is about to be read. A fresh one costs a tick."""
+    moment_ns, stamp = time.time_ns(), stamp_of(path)
+    if is_settled(stamp, moment_ns):
+        return stamp
+    time.sleep(_TICK_NS / _SECOND_NS)
+    return stamps_as_read([path], time.time_ns())[path]
 
 
 def first_changed(stamps: Mapping[str, Stamp]) -> str | None:

@@ -8,6 +8,7 @@ from kernelwright.stamps import (
     UNSETTLED,
     first_changed,
     is_settled,
+    settled_stamp,
     stamp_of,
     stamps_as_read,
     stamps_of,
@@ -20,8 +21,7 @@ SECOND = 10**9
 def header(tmp_path):
     path = tmp_path / "a.h"
     path.write_text("one")
-    while not is_settled(stamp_of(path), time.time_ns()):
-        time.sleep(0.005)
+    assert settled_stamp(str(path)) == stamp_of(path)
     return path
 
 

@@ -39,6 +39,7 @@ class Invocation(NamedTuple):
     tool: str
     words: list[str]
     folder: str
+    #: Only those that compilers read, as others may hold passwords.
     variables: dict[str, str]
     output: str
     status: int
@@ -46,6 +47,8 @@ class Invocation(NamedTuple):
     inputs: Sequence[str]
     #: False if it may have read more than `inputs`.
     knows_inputs: bool
+    #: Of the output, as proof that it is ours. It is empty if the call did not write that file.
+    sha256: str = ""
 
 
 class Step(NamedTuple):
@@ -131,9 +134,17 @@ class UnsetVariables(NamedTuple):
 
 
 class ScriptReads(NamedTuple):
-    """How the files looked that the build script used, by their paths."""
+    """What one Python process of an editable's build used and wrote."""
 
+    #: How each file or folder looked before it was used, by its path.
     sightings: Mapping[str, Any]
+    #: Each file that it wrote, and whether the project's own code did that.
+    written: Mapping[str, bool] = {}
+    #: The names of the variables that it asked for.
+    variables: Sequence[str] = ()
+    #: The files that are named by the commands and makefiles which it ran.
+    named_files: Sequence[str] = ()
+    asked_git: bool = False
 
 
 class Untracked(NamedTuple):

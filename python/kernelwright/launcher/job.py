@@ -13,6 +13,7 @@ from kernelwright.files import (
     digest,
     is_plain,
     private_temp_folder,
+    sha256_of,
     write_atomically,
     write_if_changed,
 )
@@ -31,8 +32,9 @@ from kernelwright.launcher.nvcc.cuda_recipe import CudaRecipe
 from kernelwright.launcher.nvcc.fatbin_section import fatbin_in
 from kernelwright.launcher.object_cache import CachedCompile
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
-from kernelwright.launcher.settings import EXACT_ARCHS, INSIDE_NVCC, Settings
+from kernelwright.launcher.settings import COMPILER_VARIABLES, EXACT_ARCHS, INSIDE_NVCC, Settings
 from kernelwright.launcher.steps import Runner, StepFailed
+from kernelwright.stamps import is_settled, stamp_of
 
 _DEBUG_INFO = re.compile(
     r"-g(?!0|encode)|-G$|--debug|--device-debug|-lineinfo|--generate-line-info"
@@ -223,16 +225,19 @@ class _Job:
 
     def _record_invocation(self, status: int) -> None:
         """Record how to run this command again, and what would call for that."""
+        output, env = absolute(self._given.output), self._runner.env
+        is_written = os.path.isfile(output) and not is_settled(stamp_of(output), self._started_ns)
         invocation = Invocation(
             tool=self._tool,
             words=self._given.words,
             folder=os.getcwd(),
-            variables=dict(self._runner.env),
-            output=absolute(self._given.output),
+            variables={name: env[name] for name in env if re.fullmatch(COMPILER_VARIABLES, name)},
+            output=output,
             status=status,
             started_ns=self._started_ns,
             inputs=[absolute(each) for each in (*self._given.inputs, *self._inputs)],
             knows_inputs=self._knows_inputs,
+            sha256=sha256_of(output) if is_written and not status else "",
         )
         self._journal.add(invocation)
 

@@ -12,6 +12,13 @@ INSIDE_NVCC = "KERNELWRIGHT_INSIDE_NVCC"
 #: Set by our own ninja graph, whose arch flags are already the right ones for each source.
 #: Its outputs outlive the build, so each gets a note of its inputs.
 EXACT_ARCHS = "KERNELWRIGHT_EXACT_ARCHS"
+#: Matches the names of the variables that compilers, linkers and the launcher read by themselves.
+COMPILER_VARIABLES = (
+    r"PATH|HOME|PWD|TMPDIR|LANG|LC_(ALL|CTYPE|MESSAGES)|SOURCE_DATE_EPOCH|CPATH|\w+_INCLUDE_PATH"
+    r"|(LD_LIBRARY|LD_RUN|LIBRARY|COMPILER|ROCM|HIP|HIP_CLANG)_PATH|GCC_EXEC_PREFIX|NVCC_CCBIN"
+    r"|(NVCC_APPEND|NVCC_PREPEND|PTXAS|CUDAFE)_FLAGS|HIPCC_\w+_APPEND|NIX_(CFLAGS|LDFLAGS)\w*"
+    r"|KERNELWRIGHT_(CELL_TEMP|CELL_SETTINGS|EXACT_ARCHS)"
+)
 
 
 class Settings(NamedTuple):
