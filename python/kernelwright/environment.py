@@ -37,6 +37,7 @@ class Environment:
             raise InputError(
                 f"{name}={value!r} is neither on nor off.",
                 f"Use one of {', '.join(_SWITCH_WORDS)}.",
+                code="bad-variable",
             )
         return None if value is None else _SWITCH_WORDS[value.lower()]
 
@@ -67,7 +68,9 @@ class Environment:
         """Return the variable as a positive whole number, or None if it is unset."""
         value = self.get(name)
         if value is not None and not re.fullmatch(r"0*[1-9][0-9]{0,17}", value):
-            raise InputError(f"{name}={value!r} is not a positive whole number.")
+            raise InputError(
+                f"{name}={value!r} is not a positive whole number.", code="bad-variable"
+            )
         return None if value is None else int(value)
 
     def _folder(self, location: str | Path, variable: str) -> Path:
@@ -79,9 +82,10 @@ class Environment:
                 f"{location} can't be found, as no home folder is known for "
                 f"{Path(location).parts[0]}.",
                 f"Set HOME, or set {variable} to a full path.",
+                code="no-home",
             ) from None
         if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file.", f"Set {variable} to a folder.")
+            raise InputError(f"{folder} is a file.", f"Set {variable} to a folder.", code="no-home")
         if self.read_only and not folder.exists():
             return folder
         alias = plain_alias(folder)
@@ -94,5 +98,7 @@ def parse_size(text: str, origin: str) -> int:
     """Return the bytes in a size such as 500M or 1.5 GB. The units are powers of 1024."""
     found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", text.strip().lower(), re.ASCII)
     if not found:
-        raise InputError(f"{origin}: {text!r} is not a size.", "Write it like 500M or 8G.")
+        raise InputError(
+            f"{origin}: {text!r} is not a size.", "Write it like 500M or 8G.", code="bad-size"
+        )
     return int(float(found[1]) * (1 << 10 * " kmgt".index(found[2] or " ")))

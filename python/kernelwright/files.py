@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
 import hashlib
 import json
 import os
 import re
 import stat
+import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from kernelwright.errors import InputError
 from kernelwright.process import StrPath
-from kernelwright.process_table import all_processes, describe, locked_files
-from kernelwright.reporting import notify
+from kernelwright.reporting import masked, notify
 
 # nvcc hands paths to a shell and splits them at commas; PATH and run paths split at colons.
 _PLAIN_PATH = re.compile(r"[A-Za-z0-9_./+-]*")
@@ -29,10 +28,9 @@ PARTIAL_NAME = re.compile(r"\.[0-9a-f]{16}\.part")
 TEMP_VARIABLE = "KERNELWRIGHT_CELL_TEMP"
 #: Where a temporary folder is tried, before and after TMPDIR.
 _USUAL_TEMP, _SPARE_TEMPS = "/tmp", ("/var/tmp", "/dev/shm")
-#: A file system with less room than this counts as full.
-_ROOM_BYTES = 256 << 20
-#: How long we wait for a lock before we say who holds it.
-_PATIENCE_SECONDS = 3.0
+#: How long a wait lasts before we say whom it is for.
+PATIENCE_SECONDS = 3.0
+_NAME_LENGTH = 100
 
 
 def digest(*parts: str | bytes) -> str:
@@ -101,37 +99,82 @@ def link(path: Path, target: StrPath) -> None:
         scratch.symlink_to(target)
 
 
+def process_name() -> str:
+    """Return this process's id and program, by which a user can find it."""
+    words = [os.path.basename(word) for word in sys.orig_argv[:4] if word.isprintable()]
+    return f"process {os.getpid()} ({masked(' '.join(words))[:_NAME_LENGTH]})"
+
+
 @contextlib.contextmanager
-def locked(path: Path, *, quiet: bool = False, required: bool = False) -> Iterator[None]:
+def locked(
+    path: Path,
+    *,
+    required: bool = False,
+    transient: bool = False,
+    holder: str = "",
+    on_long_wait: Callable[[str], object] | None = None,
+) -> Iterator[None]:
     """Hold an exclusive lock on `path` during the block. The lock ends with its process.
 
     Where the file system has no locks or is read-only, the block runs without one, unless it is
-    `required`. Unless `quiet`, a long wait is explained on stderr.
+    `required`. A `transient` file is deleted afterwards. Meanwhile the file names its `holder`,
+    by default this process. A long wait is explained on stderr, or `on_long_wait` gets that name.
     """
+
+    def explain() -> None:
+        name = "another process"
+        with contextlib.suppress(OSError):
+            name = path.read_text(errors="replace") or name
+        if on_long_wait:
+            on_long_wait(name)
+        else:
+            notify(f"waiting for {name}. It holds {path}.")
+
     with contextlib.ExitStack() as stack:
         with contextlib.nullcontext() if required else contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(path.open("ab"))
-            if quiet:
-                fcntl.flock(file, fcntl.LOCK_EX)
-            else:
-                _lock_and_explain(file, path)
+            file = stack.enter_context(_wait_for_lock(path, explain))
+            stack.callback(_release, file, transient)
+            with contextlib.suppress(OSError):  # A full disk only costs the name.
+                file.truncate(0)
+                file.write(_encoded(holder or process_name()))
         yield
 
 
-def _lock_and_explain(file: IO[bytes], path: Path) -> None:
-    notice = threading.Timer(_PATIENCE_SECONDS, _name_holder, [path.resolve()])
-    notice.start()
+def try_lock(file: IO[bytes], mode: int = fcntl.LOCK_EX) -> bool:
+    """Lock an open file unless another process holds it, and return whether that worked."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        fcntl.flock(file, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _wait_for_lock(path: Path, explain: Callable[[], None]) -> IO[bytes]:
+    """Return the file once it is locked. If its holder deleted it, start again with a new one."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    notice = threading.Timer(PATIENCE_SECONDS, explain)
+    try:
+        while True:
+            with contextlib.ExitStack() as stack:
+                file = stack.enter_context(path.open("ab", buffering=0))
+                if not try_lock(file):
+                    if notice.ident is None:
+                        notice.start()
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                with contextlib.suppress(FileNotFoundError):
+                    if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                        stack.pop_all()
+                        return file
     finally:
         notice.cancel()
 
 
-def _name_holder(lock: Path) -> None:
-    holders = [describe(process) for process in all_processes() if lock in locked_files(process)]
-    holder = holders[0] if holders else "a process of another user or machine"
-    notify(f"waiting for {holder}. It holds {lock}.")
+def _release(file: IO[bytes], transient: bool) -> None:
+    with contextlib.suppress(OSError):
+        if transient:
+            os.unlink(file.name)
+        else:
+            file.truncate(0)
 
 
 def is_plain(path: StrPath) -> bool:
@@ -153,70 +196,32 @@ def plain_alias(folder: Path) -> Path:
 
 
 def private_temp_folder() -> Path:
-    """Returns a folder with a plain name that only this user can write to.
+    """Return a folder with a plain name that only this user can write to.
 
-    It lies in /tmp if that has room and can run programs, and otherwise in TMPDIR.
+    It lies in /tmp if it can, so that all of a user's builds find the same links and budget there.
     """
     if chosen := os.environ.get(TEMP_VARIABLE):
         return Path(chosen)
-    folder = _choose_temp_folder((_USUAL_TEMP, os.environ.get("TMPDIR", ""), *_SPARE_TEMPS))
-    folder.mkdir(mode=0o700, exist_ok=True)  # A long-lived process may outlast a sweep of /tmp.
-    return folder
-
-
-def meeting_folder() -> Path:
-    """Returns a private folder for small files through which a user's processes coordinate.
-
-    Its place does not depend on TMPDIR, so that all of them find the same one.
-    """
-    for folder in _private_folders((_USUAL_TEMP, *_SPARE_TEMPS)):
-        if _free_bytes(folder):
-            return folder
-    return private_temp_folder()
-
-
-@functools.cache
-def _choose_temp_folder(parents: tuple[str, ...]) -> Path:
-    """Returns the first private folder that can run programs and has plenty of room.
-
-    Failing that, it returns the first that has any room.
-    """
-    second_best = []
-    for folder in _private_folders(parents):
-        runs_programs = not os.statvfs(folder).f_flag & os.ST_NOEXEC
-        room = _free_bytes(folder)
-        if runs_programs and room >= _ROOM_BYTES:
-            return folder
-        if room:
-            second_best.append(folder)
-    if second_best:
-        return second_best[0]
+    parents = (_USUAL_TEMP, os.environ.get("TMPDIR", ""), *_SPARE_TEMPS)
+    for parent in parents:
+        folder = Path(parent, f"kernelwright-{os.getuid()}")
+        with contextlib.suppress(OSError):
+            if folder.is_absolute() and is_plain(folder):
+                folder.mkdir(mode=0o700, exist_ok=True)
+                if _is_usable(folder):
+                    return folder
     raise InputError(
         f"No private folder can be made in {', '.join(filter(None, parents))}.",
         "Set TMPDIR to a writable folder whose path has only letters, digits and _./+-.",
+        code="no-temp-folder",
     )
 
 
-def _private_folders(parents: Sequence[str]) -> Iterator[Path]:
-    """Yields our folder in each parent where one can be made that nobody else can write to."""
-    for parent in parents:
-        if not (os.path.isabs(parent) and is_plain(parent)):
-            continue
-        folder = Path(parent, f"kernelwright-{os.getuid()}")
-        try:
-            folder.mkdir(mode=0o700, exist_ok=True)
-            found = folder.lstat()
-        except OSError:
-            continue
-        is_private = found.st_uid == os.getuid() and not found.st_mode & 0o022
-        if stat.S_ISDIR(found.st_mode) and is_private and os.access(folder, os.W_OK):
-            yield folder
-
-
-def _free_bytes(folder: Path) -> int:
-    space = os.statvfs(folder)
-    is_out_of_inodes = space.f_files > 0 and space.f_favail == 0
-    return 0 if is_out_of_inodes else space.f_bavail * space.f_frsize
+def _is_usable(folder: Path) -> bool:
+    found, mount = folder.lstat(), os.statvfs(folder)
+    is_private = found.st_uid == os.getuid() and not found.st_mode & 0o022
+    takes_programs = mount.f_bavail > 0 and not mount.f_flag & (os.ST_NOEXEC | os.ST_RDONLY)
+    return stat.S_ISDIR(found.st_mode) and is_private and takes_programs
 
 
 def _encoded(content: str | bytes) -> bytes:

@@ -26,6 +26,8 @@ _NAMES_SHOWN = 3
 class ForeignFilesError(InputError):
     """Going on would delete or overwrite something that kernelwright did not make."""
 
+    code = "foreign-files"
+
 
 class FolderKind(NamedTuple):
     """One purpose for which we make folders. A folder of one kind is foreign to all others."""
@@ -72,6 +74,10 @@ class FolderKind(NamedTuple):
         With `marker_beside`, only the marker is written.
         """
         self.require(folder)
+        self.mark(folder)
+
+    def mark(self, folder: Path) -> None:
+        """Mark a folder whose name we made up, inside one of our own, whatever it holds."""
         write_json(self._marker_of(folder), {"format": _FORMAT, "kind": self.name})
 
     def remove(self, folder: Path) -> None:
@@ -141,6 +147,12 @@ class FolderKind(NamedTuple):
         if (marker.get("format"), marker.get("kind")) != (_FORMAT, self.name):
             return None
         return marker
+
+
+#: Holds the launcher's shims and journal, and the objects of the libraries that we build.
+BUILD_FOLDER = FolderKind("build folder")
+#: Holds one cell's private copy of the project.
+CELL_FOLDER = FolderKind("cell folder")
 
 
 @contextlib.contextmanager

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO, NamedTuple, NoReturn
 
 from kernelwright.errors import CommandError
-from kernelwright.process_table import end_trees
 
 StrPath = str | os.PathLike[str]
 Command = Sequence[StrPath]
@@ -23,6 +22,7 @@ Variables = Mapping[str, str]
 _TAIL_LINES = 25
 #: How long we may take to clean up after a signal. Docker kills after 10 s.
 _CLEAN_UP_SECONDS = 6.0
+_GRACE_SECONDS, _POLL_SECONDS = 3, 0.02
 _PR_SET_PDEATHSIG = 1
 
 #: The programs that any thread has started and not yet waited for.
@@ -203,7 +203,44 @@ def _handling(numbers: list[int], handler: Callable[[int, object], None]) -> Ite
 
 
 def _end_children() -> None:
-    end_trees([child.pid for child in list(_running) if child.returncode is None])
+    _end_trees([child.pid for child in list(_running) if child.returncode is None])
+
+
+def _end_trees(roots: list[int]) -> None:
+    """End these processes and all that they started. Those that ignore SIGTERM are killed.
+
+    A signal to a process group would not do, as ninja gives each command a group of its own.
+    """
+    for number, patience in ((signal.SIGTERM, _GRACE_SECONDS), (signal.SIGKILL, 0)):
+        family: list[int] = []
+        # Each generation is suspended before the next is looked for, so that no child is missed.
+        while roots:
+            _send(roots, signal.SIGSTOP)
+            family += roots
+            everyone = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+            roots = [pid for pid in everyone if pid not in family and parent_of(pid) in family]
+        _send(family, number)
+        _send(family, signal.SIGCONT)
+        deadline = time.monotonic() + patience
+        while (roots := list(filter(parent_of, family))) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+
+
+def parent_of(pid: int) -> int | None:
+    """Return the id of a process's parent, or None if the process has ended."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            # The program's name comes first, in parentheses, and may hold any character.
+            state, parent, *_ = file.read().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    return None if state in (b"Z", b"X") else int(parent)
+
+
+def _send(pids: list[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
 
 
 def _end_children_and_die(number: int, frame: object) -> None:
@@ -237,7 +274,7 @@ def _start(
             child.wait()
         except BaseException:
             if child.returncode is None:
-                end_trees([child.pid])
+                _end_trees([child.pid])
             raise
         finally:
             _running.discard(child)
@@ -246,7 +283,8 @@ def _start(
 
 
 def _cannot_start(command: Command, error: OSError) -> CommandError:
-    return CommandError(f"Could not start {os.fspath(command[0])}: {error.strerror}.")
+    message = f"Could not start {os.fspath(command[0])}: {error.strerror}."
+    return CommandError(message, code="cannot-start")
 
 
 def _text(data: bytes) -> str:

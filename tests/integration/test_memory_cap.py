@@ -18,7 +18,7 @@ bool matches_%d(const char* a, const wchar_t* b) {
 }
 """
 LIMITS = """
-from kernelwright.builder.machine_limits import machine_limits
+from kernelwright.builder.launcher_setup import machine_limits
 from kernelwright.environment import Environment
 print(machine_limits(Environment({})).memory_bytes)
 """

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import pytest
 
-from kernelwright.builder.cache.sccache_server import with_sccache
 from kernelwright.environment import Environment
+from kernelwright.launcher.cache.sccache import with_sccache
 
 SCCACHE = Path(sys.executable).with_name("sccache")
 KERNEL = "__global__ void bump(float* x) { *x += %d; }\nvoid go(float* x) { bump<<<1, 1>>>(x); }\n"

@@ -1,5 +1,6 @@
 """Only what is provably ours is deleted or replaced."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from kernelwright.files import sha256_of, write_atomically
 from kernelwright.ownership import FolderKind, ForeignFilesError, files_in, remove_listed
 
 KIND = FolderKind("test folder")
+STORED = Path(__file__).parents[1] / "data/0.1.0/owned"
 
 
 def replace_with(folder, text):
@@ -86,3 +88,11 @@ def test_a_listed_file_goes_only_if_it_is_unchanged_and_inside(tmp_path):
     assert not remove_listed(dist, "inside", "0" * 64)
     assert remove_listed(dist, "inside", checksum)
     assert files_in(tmp_path) == ["outside"]
+
+
+@pytest.mark.parametrize("name", ["claimed", "listed"])
+def test_a_marker_of_the_last_release_still_proves_a_folder_ours(tmp_path, name):
+    folder = shutil.copytree(STORED / name, tmp_path / name)
+    assert KIND.owns(folder)
+    (folder / "result.txt").write_text("edited")
+    assert KIND.owns(folder) == (name == "claimed")

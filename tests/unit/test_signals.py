@@ -1,17 +1,17 @@
 """A signal ends all that we started, and a wait names whom it is for."""
 
 import contextlib
-import queue
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from kernelwright import files
-from kernelwright.builder.cache import suspended_builds
 from kernelwright.launcher.cache.store import Store
-from kernelwright.process_table import find_process
+from kernelwright.launcher.journal import Journal
+from kernelwright.process import parent_of
 from kernelwright.reporting import reporting_to
 
 # Like ninja, this starts a program in a process group of its own. Both then wait for ever.
@@ -64,7 +64,7 @@ def test_a_signal_to_us_alone_ends_every_compiler(script, number, status):
     with running(PREAMBLE + script) as (child, compiler):
         child.send_signal(number)
         assert child.wait(60) == status
-        assert find_process(int(compiler)) is None
+        assert parent_of(int(compiler)) is None
         assert child.stdout.read() == ""
 
 
@@ -74,7 +74,7 @@ def test_a_command_ends_with_the_program_that_started_it():
     with running(outer) as (child, compiler):
         child.terminate()
         assert child.communicate(timeout=60)[0] == ""
-        assert find_process(int(compiler)) is None
+        assert parent_of(int(compiler)) is None
 
 
 def holding(lock):
@@ -85,7 +85,7 @@ def holding(lock):
 
 
 def test_a_long_wait_for_a_lock_names_its_holder(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0)
     said = []
     with holding(tmp_path / "lock") as (holder, _):
 
@@ -98,15 +98,30 @@ def test_a_long_wait_for_a_lock_names_its_holder(tmp_path, monkeypatch):
             assert f"waiting for process {holder.pid} " in said[0]
 
 
-@pytest.mark.parametrize("held", ["cores", "entry"])
-def test_a_suspended_build_is_named(tmp_path, monkeypatch, held):
-    monkeypatch.setattr(suspended_builds, "_LOOK_EVERY_SECONDS", 0.01)
-    monkeypatch.setattr(suspended_builds, "budget_folder", lambda: tmp_path / "budget")
-    lock = tmp_path / "budget/slot-0" if held == "cores" else Store(tmp_path).locks / "key"
-    said = queue.Queue()
-    watch = suspended_builds.naming_suspended_builds(tmp_path)
-    with holding(lock) as (holder, _), reporting_to(said.put), watch:
-        holder.send_signal(signal.SIGSTOP)
-        line = said.get(timeout=60)
-    assert f"process {holder.pid} " in line
-    assert "suspended" in line
+def test_a_transient_lock_excludes_others_and_leaves_no_file(tmp_path):
+    count = tmp_path / "count"
+    count.write_text("0")
+
+    def add_one(_):
+        with files.locked(tmp_path / "lock", transient=True):
+            count.write_text(str(int(count.read_text()) + 1))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(add_one, range(200)))
+    assert count.read_text() == "200"
+    assert list(tmp_path.iterdir()) == [count]
+
+
+def test_a_build_says_who_holds_the_cache_entry_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("kernelwright.launcher.journal._LOOK_EVERY_SECONDS", 0.01)
+    journal, said = Journal(tmp_path / "launcher"), []
+    store = Store(tmp_path, journal)
+    with holding(store.folder / "locks/key") as (holder, _):
+
+        def note_and_release(line):
+            said.append(line)
+            holder.kill()
+
+        with reporting_to(note_and_release), journal.telling_of_waits(), store.making("key"):
+            assert f"process {holder.pid} " in said[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kernelwright.builder.machine_limits import machine_limits
+from kernelwright.builder.launcher_setup import machine_limits
 from kernelwright.config import Config
 from kernelwright.config.archs import requested_archs
 from kernelwright.devices import Gpus, device_finder, find_gpus

@@ -16,7 +16,7 @@ from kernelwright.builder.own_files import headers_near
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import write_atomically, write_if_changed
-from kernelwright.launcher.work_folders import BUILD_FOLDER
+from kernelwright.ownership import BUILD_FOLDER
 
 # hipify does without the rest of torch, which takes seconds to import. It keeps state, too.
 _SCRIPT = """\

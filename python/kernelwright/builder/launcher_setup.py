@@ -1,20 +1,25 @@
-"""Turn a toolchain and a project's settings into the launcher's settings."""
+"""Turn a toolchain, a project's settings and the machine's limits into the launcher's settings."""
 
 from __future__ import annotations
 
+import math
+import os
+from collections.abc import Iterator
 from pathlib import Path
 
-from kernelwright.builder.cache.sccache_server import with_sccache
 from kernelwright.builder.context import BuildContext
-from kernelwright.builder.machine_limits import machine_limits
 from kernelwright.config import Config
 from kernelwright.config.switches import Switches
 from kernelwright.environment import Environment
 from kernelwright.files import plain_alias
+from kernelwright.launcher.budget import Claim
+from kernelwright.launcher.cache.sccache import with_sccache
 from kernelwright.launcher.settings import Settings
 
 #: Thousands of C declarations each, which torch's CUDA headers bring into every source.
 _CUDA_LIBRARY_HEADERS = ("cublas", "cusparse", "cusolver", "cudss")
+#: Left for setup.py with its torch, ninja and the launchers.
+_RESERVED_SHARE, _RESERVED_BYTES = 0.1, 600 << 20
 
 
 def launcher_settings(context: BuildContext, config: Config, env: Environment) -> Settings:
@@ -70,3 +75,42 @@ def jobs_at_once(settings: Settings) -> int:
     """Return how many launchers to start. Each holds its source's text in memory while it waits."""
     cores = settings.cores + (settings.farm_cores or 0)
     return max(1, min(cores + 1, settings.memory_bytes // (700 << 20)))
+
+
+def machine_limits(env: Environment, root: Path = Path("/")) -> Claim:
+    """Return the cores and bytes that all compilers together may use."""
+    cores = [len(os.sched_getaffinity(0))]
+    memory = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _cgroups(root):
+        memory += _numbers(group, "memory.max") + _numbers(group, "memory.high")
+        memory += _numbers(group, "memory.limit_in_bytes")
+        quota = _numbers(group, "cpu.max") or _numbers(
+            group, "cpu.cfs_quota_us", "cpu.cfs_period_us"
+        )
+        if len(quota) == 2:
+            cores.append(math.ceil(quota[0] / quota[1]))
+    usable = int(min(memory) * (1 - _RESERVED_SHARE)) - _RESERVED_BYTES
+    stated = env.size("KERNELWRIGHT_MAX_MEMORY")
+    return Claim(env.max_jobs or min(cores), stated or max(usable, 1))
+
+
+def _cgroups(root: Path) -> Iterator[Path]:
+    """Yield the folders of this process's cgroups and their ancestors, for cgroup v1 and v2."""
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for each in (group, *group.parents):
+            yield root / "sys/fs/cgroup" / controllers / each
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """Return the numbers in a cgroup's files. "max" and -1 mean no limit, and are left out."""
+    try:
+        words = [word for name in names for word in (group / name).read_text().split()]
+    except OSError:
+        return []
+    return [int(word) for word in words if word.isdigit()]

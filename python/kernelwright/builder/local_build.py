@@ -11,8 +11,6 @@ from pathlib import Path
 
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.build_plan import object_of, plan_libraries, shown_name
-from kernelwright.builder.cache.maintenance import prune_if_due
-from kernelwright.builder.cache.suspended_builds import naming_suspended_builds
 from kernelwright.builder.compilers import without_toolkit
 from kernelwright.builder.context import BuildContext, Duties
 from kernelwright.builder.diagnosis import compile_error, script_error
@@ -28,6 +26,7 @@ from kernelwright.config import Config
 from kernelwright.environment import Environment
 from kernelwright.files import link, locked, write_atomically, write_if_changed
 from kernelwright.launcher.cache.freshness import is_stale
+from kernelwright.launcher.cache.maintenance import prune_if_due
 from kernelwright.launcher.cache.source_order import expected_seconds
 from kernelwright.launcher.events import Compile, Declarations, Planned
 from kernelwright.launcher.journal import Journal
@@ -190,8 +189,10 @@ class _StandaloneBuild(LocalBuild):
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        with super()._alone(), naming_suspended_builds(self.env.cache_dir):
+        journal = Journal(self.settings.folder)
+        with super()._alone():
             write_shims(self.settings)
-            Journal(self.settings.folder).start()
-            yield
+            journal.start()
+            with journal.telling_of_waits():
+                yield
         prune_if_due(self.env)

@@ -13,8 +13,7 @@ from kernelwright.builder.context import BuildContext
 from kernelwright.builder.own_files import files_under
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, ToolchainError
-from kernelwright.launcher.work_folders import BUILD_FOLDER
-from kernelwright.ownership import is_inside
+from kernelwright.ownership import BUILD_FOLDER, is_inside
 from kernelwright.toolchain.view import add_nvcc, toolkit_view
 
 _MAKEFILES = ("GNUmakefile", "makefile", "Makefile")

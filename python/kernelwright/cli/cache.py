@@ -9,23 +9,30 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kernelwright.builder.cache import maintenance, transfer
 from kernelwright.cli.options import Commands, add_command
 from kernelwright.develop import leftovers
 from kernelwright.environment import Environment, parse_size
+from kernelwright.launcher.cache import maintenance, transfer
 from kernelwright.provision.home import contents, room
 from kernelwright.provision.home.in_use import last_used
 from kernelwright.reporting import to_stdout
 from kernelwright.text import size_text, table_text
 
+_CACHE = """Compiled objects and JIT libraries are kept in the cache, and toolchains, environments
+and downloads in the home. Without an action, this shows both."""
+_PRUNE = """Builds prune the cache to KERNELWRIGHT_CACHE_SIZE by themselves. This also removes idle
+work folders, and what belongs to editable installs that are gone."""
+_IMPORT = "Whoever can write to the cache can change your wheels, so import only what you trust."
+
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "cache", show, "Show, prune, export or import the cache.")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    summary, as_json = "Show, prune, export or import the cache.", "print one JSON object"
+    parser = add_command(commands, "cache", show, summary, _CACHE)
+    parser.add_argument("--json", action="store_true", help=as_json)
     actions = parser.add_subparsers(metavar="ACTION")
     shown = add_command(actions, "show", show, "List the cache, installs and downloads.")
-    shown.add_argument("--json", action="store_true", default=argparse.SUPPRESS)
-    pruned = add_command(actions, "prune", prune, "Drop what was least recently used.")
+    shown.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help=as_json)
+    pruned = add_command(actions, "prune", prune, "Drop what was least recently used.", _PRUNE)
     pruned.add_argument(
         "--max-size",
         metavar="SIZE",
@@ -36,11 +43,10 @@ def add_commands(commands: Commands) -> None:
         metavar="SIZE",
         help=f"for toolchains, environments and downloads (default: {room.SIZE_VARIABLE}, if set)",
     )
-    for name, run, summary in (
-        ("export", export, "Write every entry to one file."),
-        ("import", import_, "Add the entries of an exported file."),
-    ):
-        add_command(actions, name, run, summary).add_argument("file", type=Path, metavar="FILE")
+    exported = add_command(actions, "export", export, "Write every entry to one file.")
+    exported.add_argument("file", type=Path, metavar="FILE", help="the tar file to write")
+    imported = add_command(actions, "import", import_, "Add the entries of an export.", _IMPORT)
+    imported.add_argument("file", type=Path, metavar="FILE", help="a file that `export` wrote")
 
 
 def show(options: argparse.Namespace, env: Environment) -> None:

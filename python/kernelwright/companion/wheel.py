@@ -27,7 +27,7 @@ from kernelwright.jit.build.compile_kernel import link_all
 from kernelwright.jit.build.kernel_library import library_of
 from kernelwright.jit.routes import companion_package
 from kernelwright.jit.spec import Spec
-from kernelwright.launcher.work_folders import BUILD_FOLDER
+from kernelwright.ownership import BUILD_FOLDER
 from kernelwright.project.companion_settings import Companion
 from kernelwright.reporting import say
 from kernelwright.toolchain.cuda import choose_toolkit

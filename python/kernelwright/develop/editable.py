@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelwright.builder.cache.maintenance import prune_if_due
 from kernelwright.builder.compile_commands import write_compile_commands
 from kernelwright.develop.editor_commands import compile_commands
 from kernelwright.develop.hooked_wheel import with_import_hook
@@ -27,6 +26,7 @@ from kernelwright.files import locked, read_json, sha256_of, write_atomically, w
 from kernelwright.install.packages import install_wheel
 from kernelwright.install.settings import with_needed_settings
 from kernelwright.install.target import TargetEnvironment, cell_for, find_target
+from kernelwright.launcher.cache.maintenance import prune_if_due
 from kernelwright.pipeline.tools import tools_for_target
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.declared import build_requirements

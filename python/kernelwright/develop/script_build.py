@@ -22,8 +22,7 @@ from kernelwright.files import digest, is_plain, private_temp_folder, sha256_of,
 from kernelwright.launcher.events import Invocation, ScriptReads, Untracked
 from kernelwright.launcher.settings import CELL_VARIABLE
 from kernelwright.launcher.shims import write_shims
-from kernelwright.launcher.work_folders import CELL_FOLDER
-from kernelwright.ownership import remove_recognised
+from kernelwright.ownership import CELL_FOLDER, remove_recognised
 from kernelwright.pipeline.compiling import require_success
 from kernelwright.pipeline.tools import Tools
 from kernelwright.pipeline.workspace import Workspace, prepare_workspace

@@ -2,7 +2,7 @@
 
 A build calls a shim (`shims`) in place of nvcc, gcc or g++, and the shim starts `main`. From there:
 
-1. `job` adjusts the command (`adjust`), and tells a link (`link/`) from a compile.
+1. `job` adjusts the command (`adjust`), and tells a link (`linking`) from a compile.
 2. `object_cache` returns the stored object if nothing that it was made from has changed.
 3. Otherwise a recipe makes it: `gcc/` for C and C++, and `nvcc/` for CUDA. Both preprocess the
    source, and have `trim/` remove the declarations of torch that it can't reach.

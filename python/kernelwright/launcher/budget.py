@@ -1,7 +1,8 @@
 """One budget of cores and memory for all compiler processes of this user on this machine.
 
 A running step holds a lock on a slot file that states its claim. The kernel drops the lock when
-the process ends, however it ends, so nothing is ever left to clean up.
+the process ends, however it ends. No build ever waits for another's lock, only for room, so even a
+suspended one leaves the others a core.
 """
 
 from __future__ import annotations
@@ -9,18 +10,16 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from kernelwright.files import locked, meeting_folder
+from kernelwright.files import PATIENCE_SECONDS, digest, locked, try_lock
+from kernelwright.launcher.journal import Journal
 
 _POLL_SECONDS = 0.015
-
-
-def budget_folder() -> Path:
-    return meeting_folder() / "budget"
 
 
 class Claim(NamedTuple):
@@ -30,82 +29,99 @@ class Claim(NamedTuple):
     memory_bytes: int
 
 
+class _Held(NamedTuple):
+    """What a slot file says."""
+
+    cores: int
+    memory_bytes: int
+    build: str
+    since: float
+
+
 class Budget(NamedTuple):
-    """The slot files in `folder`, whose claims may add up to `total`."""
+    """The slot files in `folder`, whose claims may add up to `total`, as one build sees them."""
 
     folder: Path
     total: Claim
+    journal: Journal
 
     @contextlib.contextmanager
     def holding(self, claim: Claim) -> Iterator[None]:
-        """Waits until the claim fits. One that can never fit runs when nothing else does."""
-        if not any(claim):
-            yield
-            return
+        """Wait until the claim fits. One that can never fit runs when nothing else does."""
         with contextlib.ExitStack() as stack:
             # Where no slot can be written there is no budget, but builds still work.
             with contextlib.suppress(OSError):
-                stack.enter_context(self._wait_for_slot(claim))
+                if any(claim):
+                    stack.enter_context(self._take_if_idle(claim) or self._wait_for_slot(claim))
             yield
 
     @contextlib.contextmanager
     def holding_idle(self, most: int, bytes_per_core: int) -> Iterator[int]:
-        """Takes up to `most` cores that nobody is using or waiting for, and yields how many."""
+        """Take up to `most` cores that nobody is using or waiting for, and yield how many."""
         with contextlib.ExitStack() as stack:
             taken = 0
-            with contextlib.suppress(OSError), (self.folder / "queue").open("ab") as queue:
-                if most:
-                    _lock_unless_held_for_long(queue)
-                while taken < most and (slot := self._take(Claim(1, bytes_per_core))):
+            with contextlib.suppress(OSError):
+                while taken < most and (slot := self._take_if_idle(Claim(1, bytes_per_core))):
                     stack.enter_context(slot)
                     taken += 1
             yield taken
 
+    def _take_if_idle(self, claim: Claim) -> IO[bytes] | None:
+        is_wanted = any(_content_if_held(each) is not None for each in self.folder.glob("queue-*"))
+        return None if is_wanted else self._take(claim)
+
     def _wait_for_slot(self, claim: Claim) -> IO[bytes]:
-        with locked(self.folder / "queue", quiet=True):  # Only the head of the queue polls.
+        """Wait in this build's queue, of which only the head polls."""
+        queue = self.folder / f"queue-{digest(self.journal.build)[:16]}"
+        with locked(queue, transient=True, on_long_wait=lambda own_step: None):
+            tell_at = time.monotonic() + PATIENCE_SECONDS
             while (slot := self._take(claim)) is None:
+                if time.monotonic() >= tell_at:
+                    tell_at = float("inf")
+                    for build in {each.build for each in self._held()}:
+                        self.journal.note_wait(build)
                 time.sleep(_POLL_SECONDS)
         return slot
 
     def _take(self, claim: Claim) -> IO[bytes] | None:
         """Lock a slot for the claim, or return None if it doesn't fit beside the held ones."""
-        held, free = self._survey()
-        cores, memory = (sum(column) for column in zip(claim, *held, strict=True))
-        if held and (cores > self.total.cores or memory > self.total.memory_bytes):
+        if not self._fits(claim, self._held()):
             return None
-        slot = free.open("wb", buffering=0)
-        with contextlib.suppress(OSError):
-            fcntl.flock(slot, fcntl.LOCK_EX)
-        try:
-            slot.write(b"%d %d\n" % claim)
-        except OSError:
-            slot.close()
-            raise
-        return slot
-
-    def _survey(self) -> tuple[list[Claim], Path]:
-        """The claims that are held now, and a slot that is free."""
-        held, free = [], []
+        self.folder.mkdir(exist_ok=True)
         for number in itertools.count():
-            path = self.folder / f"slot-{number}"
-            if not path.exists():
-                break
-            with path.open() as slot:
-                try:
-                    fcntl.flock(slot, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    held.append(Claim(*map(int, slot.read().split())))
+            with contextlib.ExitStack() as stack:
+                path = self.folder / f"slot-{number}"
+                slot = stack.enter_context(path.open("ab", buffering=0))
+                if not try_lock(slot):
                     continue
-                except OSError:
-                    pass  # without locks there is no budget, but builds still work
-            free.append(path)
-        return held, (free or [path])[0]
+                slot.truncate(0)
+                slot.write(json.dumps([*claim, self.journal.build, time.time()]).encode())
+                # Of two steps that claim at once, at least one now sees the other.
+                if self._fits(claim, self._held(but=path)):
+                    stack.pop_all()
+                    return slot
+            break
+        return None
+
+    def _fits(self, claim: Claim, held: list[_Held]) -> bool:
+        """Tell whether the claim fits. The long steps of others never keep a build from a core."""
+        cores = claim.cores + sum(each.cores for each in held)
+        memory = claim.memory_bytes + sum(each.memory_bytes for each in held)
+        if all(each.build != self.journal.build for each in held):
+            long_ago = time.time() - PATIENCE_SECONDS
+            cores -= sum(each.cores for each in held if each.since <= long_ago)
+        return not held or (cores <= self.total.cores and memory <= self.total.memory_bytes)
+
+    def _held(self, but: Path | None = None) -> list[_Held]:
+        held = []
+        for path in self.folder.glob("slot-*"):
+            if path != but and (content := _content_if_held(path)):
+                with contextlib.suppress(ValueError, TypeError):  # It is being written.
+                    held.append(_Held(*json.loads(content)))
+        return held
 
 
-def _lock_unless_held_for_long(queue: IO[bytes]) -> None:
-    """Raises BlockingIOError if a step is waiting for a core, and not just taking a free one."""
-    for _ in range(3):
-        with contextlib.suppress(BlockingIOError):
-            return fcntl.flock(queue, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        time.sleep(_POLL_SECONDS)
-    return fcntl.flock(queue, fcntl.LOCK_EX | fcntl.LOCK_NB)
+def _content_if_held(path: Path) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return None if try_lock(file, fcntl.LOCK_SH) else file.read()
+    return None

@@ -71,6 +71,12 @@ class Retry(NamedTuple):
     arch: str
 
 
+class Waiting(NamedTuple):
+    """A step has waited long for cores or a cache entry that another build holds."""
+
+    holder: str
+
+
 class Note(NamedTuple):
     """A change to the project's build, of which the user is told."""
 

@@ -17,7 +17,7 @@ from kernelwright.files import (
     write_atomically,
     write_if_changed,
 )
-from kernelwright.launcher import adjust
+from kernelwright.launcher import adjust, linking
 from kernelwright.launcher.cache import freshness
 from kernelwright.launcher.command_line import Argument, CommandLine
 from kernelwright.launcher.compiler_identity import CannotSplit
@@ -25,8 +25,6 @@ from kernelwright.launcher.dependency_files import write_depfile
 from kernelwright.launcher.events import Compile, Invocation
 from kernelwright.launcher.gcc.host_recipe import HostRecipe, Recipe
 from kernelwright.launcher.gcc.preprocess import Trim
-from kernelwright.launcher.link import linking
-from kernelwright.launcher.link.link_inputs import library_folders
 from kernelwright.launcher.nvcc.cmake_probe import with_cell_gpus
 from kernelwright.launcher.nvcc.cuda_recipe import CudaRecipe
 from kernelwright.launcher.nvcc.fatbin_section import fatbin_in
@@ -98,7 +96,7 @@ class _Job:
         if self._settings.records_invocations:
             self._record_invocation(status)
         if self._links and self._settings.records_links and not status and os.path.isfile(output):
-            self._journal.add_link(output, library_folders(self._given))
+            self._journal.add_link(output, linking.library_folders(self._given))
         return status
 
     def _adjusted(self, line: CommandLine) -> CommandLine:

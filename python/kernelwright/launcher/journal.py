@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import json
 import os
 import shutil
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from kernelwright.launcher.events import KeptArchFlags, Link, Note
-from kernelwright.launcher.work_folders import holds_launcher_settings
-from kernelwright.ownership import FolderKind
+from kernelwright.files import process_name
+from kernelwright.launcher.events import KeptArchFlags, Link, Note, Waiting
+from kernelwright.ownership import BUILD_FOLDER
+from kernelwright.reporting import reporting_here, say
 
 Event = TypeVar("Event", bound=NamedTuple)
 
-
-def _is_journal(folder: Path) -> bool:
-    has_only_our_parts = set(os.listdir(folder)) <= {"events", "reads", "linked"}
-    return has_only_our_parts or holds_launcher_settings(folder.parent)
-
-
-_JOURNAL = FolderKind("journal", recognise=_is_journal)
+_LOOK_EVERY_SECONDS = 1.0
 
 
 class Journal:
@@ -30,7 +29,42 @@ class Journal:
         self.folder = Path(launcher_folder, "journal")
 
     def start(self) -> None:
-        _JOURNAL.renew(self.folder)
+        """Empty the journal for a build that this process runs."""
+        BUILD_FOLDER.mark(self.folder.parent)
+        BUILD_FOLDER.remove_inside(self.folder.parent, self.folder)
+        self.folder.mkdir()
+        (self.folder / "build").write_text(process_name(), "utf-8")
+
+    @functools.cached_property
+    def build(self) -> str:
+        """The name of the process that runs the build, for others that have to wait for it."""
+        try:
+            return (self.folder / "build").read_text("utf-8")
+        except OSError:
+            return process_name()
+
+    def note_wait(self, holder: str) -> None:
+        if holder != self.build:
+            self.add(Waiting(holder))
+
+    @contextlib.contextmanager
+    def telling_of_waits(self) -> Iterator[None]:
+        """Say during the block whom the launchers wait for, as ninja holds their output back."""
+        finished, named = threading.Event(), set[Waiting]()
+
+        def watch() -> None:
+            while not finished.wait(_LOOK_EVERY_SECONDS):
+                for event in set(self.events(Waiting)) - named:
+                    say(f"Waiting for {event.holder}, which holds cores or a cache entry.")
+                    named.add(event)
+
+        watcher = threading.Thread(target=reporting_here(watch), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            watcher.join()
 
     def add(self, event: NamedTuple) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kernelwright import process
 from kernelwright.files import digest, private_temp_folder
 from kernelwright.launcher import events
-from kernelwright.launcher.budget import Budget, Claim, budget_folder
+from kernelwright.launcher.budget import Budget, Claim
 from kernelwright.launcher.cache.store import Entry, Store
 from kernelwright.launcher.compiler_identity import CannotSplit
 from kernelwright.launcher.dependency_files import prerequisites_in
@@ -104,14 +104,19 @@ class Runner:
         self.settings = settings
         self.source = source
         self.env = env
-        self.store = Store(settings.cache_dir)
         self.journal = Journal(settings.folder)
+        self.store = Store(settings.cache_dir, self.journal)
         #: Set when a step has failed, so that those still waiting don't start.
         self.abandoned = threading.Event()
         #: How long this compile's programs have run, all added up.
         self.seconds_of_work = 0.0
         total = Claim(settings.cores, settings.memory_bytes)
-        self._budget = Budget(budget_folder(), total)
+        self._budget = Budget(private_temp_folder() / "budget-2", total, self.journal)
+        self._sccache = None
+        if settings.sccache:
+            from kernelwright.launcher.cache.sccache import Sccache
+
+            self._sccache = Sccache(settings, self.journal, env)
 
     def cached(self, step: Step, env: process.Variables) -> Entry:
         """The step's outputs: from the cache, else from sccache, else from running it here."""
@@ -213,12 +218,8 @@ class Runner:
 
         Whatever goes wrong out there only costs time.
         """
-        if not self.settings.sccache:
-            return None
-        from kernelwright.launcher.cache.sccache_watch import Watch
-
-        watch = Watch(self.settings, self.journal, env)
-        if not step.outputs or not watch.takes(step.name):
+        sccache = self._sccache
+        if not (sccache and step.outputs and sccache.takes(step.name)):
             return None
         command = [self.settings.sccache, *step.program[-1:], *step.arguments]
         # Its own key leaves out parts of the toolchain, which ours covers.
@@ -229,29 +230,20 @@ class Runner:
         with self.scratch() as folder:
             step.lay_out(folder)
             name = f"{step.name} (sccache)"
-            done = self._measured(name, step.arch, command, variables, folder, claim, watch.is_down)
-            messages = watch.review(done)
+            done = self._measured(
+                name, step.arch, command, variables, folder, claim, sccache.is_down
+            )
+            messages = sccache.review(done)
             with contextlib.suppress(StepFailed):
                 return None if done.status else step.collect(folder, messages)
         return None
 
     def _exchange(self, key: str, entry: Entry | None) -> Entry | None:
         """Store an entry in sccache's storage, or without one, fetch it from there."""
-        if not self.settings.sccache:
+        if not (self._sccache and self._sccache.takes("compile")):
             return None
-        from kernelwright.launcher.cache import shared_store
-        from kernelwright.launcher.cache.sccache_watch import Watch
-
-        watch = Watch(self.settings, self.journal, self.env)
-        if not watch.takes("compile"):
-            return None
-        command = [self.settings.sccache, self.settings.ccbin, "-c", shared_store.SOURCE]
-        command += ["-o", shared_store.OBJECT, "-v"]  # With -v, sccache doesn't ask its farm.
         with self.scratch() as folder:
-            shared_store.lay_out_request(folder, key, entry)
-            done = process.measure(command, env=self.env, cwd=folder, is_hopeless=watch.is_down)
-            watch.review(done)
-            return None if done.status else shared_store.entry_in(folder, key)
+            return self._sccache.exchange(folder, key, entry)
 
     def _measured(
         self,

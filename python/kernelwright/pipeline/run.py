@@ -14,14 +14,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright.builder.cache.maintenance import prune_if_due, size_cap
-from kernelwright.builder.cache.suspended_builds import naming_suspended_builds
-from kernelwright.builder.machine_limits import machine_limits
+from kernelwright.builder.launcher_setup import machine_limits
 from kernelwright.builder.step_report import steps_table, trace
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, KernelwrightError
 from kernelwright.files import write_json
+from kernelwright.launcher.cache.maintenance import prune_if_due, size_cap
 from kernelwright.launcher.events import Retry, Step
 from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
 from kernelwright.pipeline.dist import Dist, Entry
@@ -106,7 +105,6 @@ class Run:
         outcomes = []
         with (
             cleanup,
-            naming_suspended_builds(self.env.cache_dir),
             ThreadPoolExecutor(at_once, CELL_THREAD) as pool,
         ):
             try:

@@ -35,10 +35,9 @@ from kernelwright.files import (
 )
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import Settings
-from kernelwright.launcher.shims import write_shims
-from kernelwright.launcher.work_folders import CELL_FOLDER
+from kernelwright.launcher.shims import bypassing_caches, write_shims
+from kernelwright.ownership import CELL_FOLDER
 from kernelwright.pipeline import variables
-from kernelwright.pipeline.compiler_caches import bypassing_caches
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.declared import build_system

@@ -1,8 +1,8 @@
 import pytest
 
-from kernelwright.builder.cache.sccache_server import refuse_broken_pair
 from kernelwright.builder.diagnosis import compile_error, script_error
 from kernelwright.errors import InputError
+from kernelwright.launcher.cache.sccache import refuse_broken_pair
 from kernelwright.launcher.events import Compile
 
 
@@ -41,5 +41,6 @@ def test_a_setup_script_that_fails_is_told_by_its_last_exception():
 def test_sccache_is_refused_with_an_nvcc_that_it_misreads():
     refuse_broken_pair("sccache 0.16.0", "13.2.51")
     refuse_broken_pair("sccache 0.18.0", "13.3.1")
-    with pytest.raises(InputError, match=r"Install sccache 0\.18"):
+    with pytest.raises(InputError) as raised:
         refuse_broken_pair("sccache 0.16.0", "13.3.1")
+    assert raised.value.code == "old-sccache"

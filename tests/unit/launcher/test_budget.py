@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import threading
 import time
@@ -5,18 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kernelwright.builder.machine_limits import machine_limits
+from kernelwright.builder.launcher_setup import machine_limits
 from kernelwright.builder.step_report import steps_table, trace
 from kernelwright.environment import Environment
 from kernelwright.launcher.budget import Budget, Claim
-from kernelwright.launcher.events import Step
+from kernelwright.launcher.events import Step, Waiting
+from kernelwright.launcher.journal import Journal
 
 GIB = 1 << 30
 
 
 @pytest.mark.parametrize(("claim", "most"), [(Claim(1, 1), 3), (Claim(1, 4), 2), (Claim(1, 99), 1)])
 def test_steps_run_together_only_within_cores_and_memory(tmp_path, claim, most):
-    budget, running, counts = Budget(tmp_path, Claim(3, 10)), set(), []
+    budget, running, counts = Budget(tmp_path, Claim(3, 10), Journal(tmp_path)), set(), []
     together = threading.Barrier(most, timeout=60)
 
     def step(number):
@@ -30,6 +32,29 @@ def test_steps_run_together_only_within_cores_and_memory(tmp_path, claim, most):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(step, range(6)))
     assert max(counts) == most
+
+
+def budget_of(build, tmp_path):
+    journal = Journal(tmp_path / build)
+    journal.build = build
+    return Budget(tmp_path, Claim(2, 10), journal)
+
+
+def test_another_builds_long_steps_leave_one_core_but_no_more(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelwright.launcher.budget.PATIENCE_SECONDS", 0)
+    long, short = budget_of("long", tmp_path), budget_of("short", tmp_path)
+    with long.holding(Claim(2, 1)), short.holding(Claim(1, 1)), short.holding_idle(1, 1) as more:
+        assert more == 0
+
+
+def test_a_step_that_lacks_memory_names_the_build_that_has_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelwright.launcher.budget.PATIENCE_SECONDS", 0)
+    large, small = budget_of("large", tmp_path), budget_of("small", tmp_path)
+    with contextlib.ExitStack() as running:
+        running.enter_context(large.holding(Claim(1, 10)))
+        monkeypatch.setattr(time, "sleep", lambda seconds: running.close())
+        with small.holding(Claim(1, 1)):
+            assert small.journal.events(Waiting) == [Waiting("large")]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 from kernelwright.launcher import adjust
 from kernelwright.launcher.command_line import read_gcc, read_nvcc
 from kernelwright.launcher.compiler_identity import CannotSplit
+from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.nvcc.nvcc_listing import KEEP, read_listing
 from kernelwright.launcher.prefix_map import PrefixMap
 from kernelwright.launcher.settings import Settings
@@ -27,11 +28,16 @@ LISTING = f"""\
 SM90 = "-gencode=arch=compute_90,code=sm_90"
 
 
-def adjusted(change, words, **settings):
-    notes = []
-    base = Settings("nvcc", [], [], "g++", [], "", "", 1, 1, {}, [], archs="9.0")
-    line = change(read_nvcc(words.split()), base._replace(**settings), notes.append)
-    return " ".join(line.words), notes
+@pytest.fixture
+def adjusted(tmp_path):
+    def apply(change, words, **settings):
+        journal = Journal(tmp_path)
+        journal.start()
+        base = Settings("nvcc", [], [], "g++", [], str(tmp_path), "", 1, 1, {}, [], archs="9.0")
+        line = change(read_nvcc(words.split()), base._replace(**settings), journal.note)
+        return " ".join(line.words), journal.notes()
+
+    return apply
 
 
 @pytest.mark.parametrize("read", [read_gcc, read_nvcc])
@@ -65,13 +71,13 @@ def test_arch_flags_are_known_by_their_exact_names(words, archs):
         ("override", "-arch=sm_80 k.cu", f"k.cu {SM90}", "was replaced"),
     ],
 )
-def test_no_arch_flag_changes_silently(mode, given, result, note):
+def test_no_arch_flag_changes_silently(adjusted, mode, given, result, note):
     words, (said,) = adjusted(adjust.with_archs, given, arch_flags=mode)
     assert words == result
     assert note in said
 
 
-def test_cxx_std_keeps_the_dialect_and_leaves_c_alone():
+def test_cxx_std_keeps_the_dialect_and_leaves_c_alone(adjusted):
     assert adjusted(adjust.with_cxx_std, "-std=gnu++14 a.cpp", cxx_std=20)[0].endswith("gnu++20")
     assert adjusted(adjust.with_cxx_std, "a.c", cxx_std=20) == ("a.c", [])
 

@@ -2,7 +2,7 @@ import random
 
 from kernelwright.launcher.command_line import read_gcc
 from kernelwright.launcher.dependency_files import linker_inputs_in, prerequisites_in, write_depfile
-from kernelwright.launcher.link.link_inputs import can_be_listed, library_folders, link_inputs
+from kernelwright.launcher.linking import can_be_listed, library_folders, link_inputs
 
 
 def test_what_we_write_is_read_back(tmp_path):

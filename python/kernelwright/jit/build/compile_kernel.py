@@ -30,8 +30,7 @@ from kernelwright.jit.stamp import read_stamp
 from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.events import Compile
 from kernelwright.launcher.journal import Journal
-from kernelwright.launcher.work_folders import BUILD_FOLDER
-from kernelwright.ownership import scratch_folder
+from kernelwright.ownership import BUILD_FOLDER, scratch_folder
 from kernelwright.reporting import notify, reporting_to, to_nowhere
 from kernelwright.toolchain.toolkit import arch_support
 
@@ -75,7 +74,7 @@ def compile_unless_cached(
             "Install a kernel-cache wheel that fits, or run `kernelwright warm` without it set.",
         )
     key = library_cache.key_of(search.spec, search.sources, search.machine)
-    with Store(env.cache_dir).making(key, quiet=False):
+    with Store(env.cache_dir).making(key):
         found = next(search.fitting(), None)
         return found or search.found(COMPILE, _build_into_cache(search, request, env, verbose))
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from kernelwright.arch.request import ArchRequest
-from kernelwright.builder.machine_limits import machine_limits
+from kernelwright.builder.launcher_setup import machine_limits
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 from kernelwright.jit.arch_choice import archs_for, usual_request

@@ -1,1 +1,1 @@
-"""Where results are kept, and how to tell that one still holds."""
+"""The compile cache: where results are kept, how to tell that one still holds, and its upkeep."""

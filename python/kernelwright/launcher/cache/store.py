@@ -9,11 +9,11 @@ import os
 import re
 import stat
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from kernelwright.files import locked, write_atomically
-from kernelwright.ownership import remove_recognised
+from kernelwright.launcher.journal import Journal
 
 STORE_FOLDER = "compile-1"
 KEY = re.compile(r"[0-9a-f]{64}")
@@ -30,9 +30,10 @@ Entry = dict[str, bytes]
 class Store:
     """A folder of checksummed entries, each of which appears in one step."""
 
-    def __init__(self, cache_dir: str | Path) -> None:
+    def __init__(self, cache_dir: str | Path, journal: Journal | None = None) -> None:
+        """With a `journal`, long waits are noted there, and not on stderr."""
         self.folder = Path(cache_dir, STORE_FOLDER)
-        self.locks = self.folder / "locks"
+        self._journal = journal
 
     def path_of(self, key: str) -> Path:
         return self.folder / key[:2] / key
@@ -55,15 +56,12 @@ class Store:
         with contextlib.suppress(OSError):  # a full or read-only cache only costs time
             write_atomically(self.path_of(key), pack(key, entry))
 
-    @contextlib.contextmanager
-    def making(self, key: str, *, quiet: bool = True) -> Iterator[None]:
-        """Lets one process make an entry while others that want it wait."""
-        lock = self.locks / key
-        with locked(lock, quiet=quiet):
-            try:
-                yield
-            finally:
-                remove_recognised(lock, lambda file: file.stat().st_size == 0)
+    def making(self, key: str) -> contextlib.AbstractContextManager[None]:
+        """Let one process make an entry while others that want it wait."""
+        lock, journal = self.folder / "locks" / key, self._journal
+        if journal is None:
+            return locked(lock, transient=True)
+        return locked(lock, transient=True, holder=journal.build, on_long_wait=journal.note_wait)
 
 
 def read_stored(path: Path) -> bytes:

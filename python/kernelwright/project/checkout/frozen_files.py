@@ -11,7 +11,7 @@ from pathlib import Path
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError
 from kernelwright.files import digest, locked
-from kernelwright.launcher.work_folders import CELL_FOLDER
+from kernelwright.ownership import CELL_FOLDER
 from kernelwright.project.checkout.snapshot import Snapshot
 
 

@@ -12,8 +12,13 @@ from typing import NamedTuple
 from kernelwright.environment import Environment
 from kernelwright.files import PARTIAL_NAME, write_atomically
 from kernelwright.launcher.cache.store import KEY, Store
-from kernelwright.launcher.work_folders import BUILD_FOLDER, BUILD_NAME, CELL_FOLDER
-from kernelwright.ownership import FolderKind, ForeignFilesError, remove_recognised
+from kernelwright.ownership import (
+    BUILD_FOLDER,
+    CELL_FOLDER,
+    FolderKind,
+    ForeignFilesError,
+    remove_recognised,
+)
 
 DEFAULT_CAP = 10 << 30
 
@@ -70,8 +75,7 @@ def prune(env: Environment, cap: int) -> int:
     for folder in env.cache_dir.glob("work/*/"):
         _remove_if_idle(folder, CELL_FOLDER)
     for folder in env.cache_dir.glob("builds/*/"):
-        if BUILD_NAME.fullmatch(folder.name):
-            _remove_if_idle(folder, BUILD_FOLDER)
+        _remove_if_idle(folder, BUILD_FOLDER)
     return total - left
 
 

@@ -1,7 +1,6 @@
 """Pruning, export and import lose nothing, and no damaged entry gets further than a miss."""
 
 import hashlib
-import json
 import os
 import random
 import tarfile
@@ -14,11 +13,10 @@ from kernelwright.files import digest, write_atomically
 from kernelwright.jit import library_cache as jit_cache
 from kernelwright.launcher.cache import store as store_module
 from kernelwright.launcher.cache.store import MOST_ENTRY_BYTES, Store
-from kernelwright.launcher.work_folders import BUILD_FOLDER, CELL_FOLDER
-from kernelwright.ownership import files_in
+from kernelwright.launcher.journal import Journal
+from kernelwright.ownership import BUILD_FOLDER, CELL_FOLDER, files_in
 
 KEYS = [digest(str(number)) for number in range(12)]
-SETTINGS = json.dumps({"ccbin": "g++", "cache_dir": "/cache", "roots": {}})
 
 
 @pytest.fixture
@@ -62,14 +60,13 @@ def test_pruning_keeps_the_users_files(cache):
     assert (cache / "work/empty").is_dir()
 
 
-def test_pruning_takes_our_idle_folders_with_or_without_a_marker(cache):
+def test_pruning_takes_our_idle_folders(cache):
     CELL_FOLDER.claim(cache / "work/marked")
     BUILD_FOLDER.claim(cache / "builds/jit-abcd_123")
-    write_atomically(cache / "work/cu130-0123456789/source/setup.py", "")
-    write_atomically(cache / "work/cu130-0123456789.lock", "")
-    write_atomically(cache / "builds/0123456789abcdef/settings.json", SETTINGS)
+    write_atomically(cache / "builds/0123456789abcdef/lock", "")
+    Journal(cache / "builds/0123456789abcdef").start()
     prune_when_old(cache)
-    assert files_in(cache) == ["work/cu130-0123456789.lock"]
+    assert files_in(cache) == []
 
 
 def test_an_export_carries_jit_libraries_too(cache, exported, tmp_path):

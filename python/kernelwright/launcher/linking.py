@@ -1,21 +1,27 @@
-"""Links: the portable C++ runtime, and the device link that relocatable code needs."""
+"""A link: its C++ runtime, the device link of relocatable code, and the files that it read."""
 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright import process
 from kernelwright.arch.sets import ArchSet
 from kernelwright.launcher.adjust import with_plain_paths
 from kernelwright.launcher.command_line import Argument, CommandLine, read_nvcc
 from kernelwright.launcher.dependency_files import linker_inputs_in
-from kernelwright.launcher.link.link_inputs import can_be_listed, link_inputs
 from kernelwright.launcher.nvcc.module_id import DEVICE_LINKED, require_unique_ids
+from kernelwright.launcher.prefix_map import absolute
 from kernelwright.launcher.settings import Settings
 from kernelwright.launcher.steps import Runner, StepFailed
 
 _RELOCATABLE = b"__nv_relfatbin"
+#: With these the driver or the linker reads options, and then files, that it doesn't list.
+_HIDES_INPUTS = re.compile(r"(?:^|,)(?:@|--?specs|-B$|-B[./]|--?plugin|--?dependency-file)")
+#: Such an archive only names its members, and the linker doesn't list those.
+_THIN_ARCHIVE = b"!<thin>\n"
 
 
 class Linked(NamedTuple):
@@ -94,3 +100,44 @@ def _device_link(line: CommandLine, objects: list[str], output: Path, runner: Ru
     runtime = [f"-L{settings.cuda_home}/lib64"] if settings.cuda_home else []
     again = [f"-l{name}" for name in line.values("-l") if name.startswith("cudart")]
     return [str(output), *runtime, "-lcudadevrt", *again]
+
+
+def can_be_listed(line: CommandLine) -> bool:
+    return not any(map(_HIDES_INPUTS.search, line.words))
+
+
+def link_inputs(line: CommandLine, listed: list[str], env: process.Variables) -> list[str] | None:
+    """Return what the linker `listed`, and each place where a new library would be taken instead.
+
+    Return None if that can't be known.
+    """
+    if any(map(_is_thin_archive, listed)):
+        return None
+    # Some options, such as --retain-symbols-file, name a file that the list leaves out.
+    parts = (part for word in line.without(["-o"]).words for part in re.split("[,=]", word))
+    named = list(filter(os.path.isfile, parts))
+    libraries = {os.path.basename(each) for each in listed if not each.endswith(".o")}
+    stems = {re.sub(r"\.(?:a|so)$", "", name) for name in libraries}
+    names = libraries | {
+        f"{stem}{suffix}" for stem in stems - libraries for suffix in (".so", ".a")
+    }
+    folders = {*library_folders(line), *map(os.path.dirname, listed)}
+    folders.update(filter(None, env.get("LIBRARY_PATH", "").split(":")))
+    rivals = [os.path.join(folder, name) for folder in folders for name in names]
+    return [absolute(path) for path in (*listed, *named, *rivals)]
+
+
+def library_folders(line: CommandLine) -> list[str]:
+    """The folders that -L names, to the driver or through it to the linker."""
+    passed = line.values("-Xlinker")
+    passed += [each.name.removeprefix("-Wl,") for each in line if each.name.startswith("-Wl,")]
+    hidden = re.findall(r"(?:^|,)(?:-L,?|--library-path[=,])([^,]+)", ",".join(passed))
+    return [absolute(folder) for folder in (*line.values("-L"), *hidden)]
+
+
+def _is_thin_archive(path: str) -> bool:
+    try:
+        with open(path, "rb") as file:
+            return file.read(len(_THIN_ARCHIVE)) == _THIN_ARCHIVE
+    except OSError:
+        return False

@@ -8,10 +8,10 @@ import tarfile
 import zlib
 from pathlib import Path
 
-from kernelwright.builder.cache.maintenance import LIBRARY_NAME, is_entry_name, stored_files
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.files import replacing, write_atomically
+from kernelwright.launcher.cache.maintenance import LIBRARY_NAME, is_entry_name, stored_files
 from kernelwright.launcher.cache.store import KEY, MOST_ENTRY_BYTES, Store, read_stored, unpack
 from kernelwright.ownership import ForeignFilesError
 
@@ -61,11 +61,13 @@ def import_entries(env: Environment, archive: Path) -> int:
         raise InputError(
             f"{archive} could not be imported after {taken} entries: {reason}",
             "It should be a whole file that `kernelwright cache export` wrote.",
+            code="damaged-export",
         ) from None
     if damaged:
         raise InputError(
             f"{archive} is damaged. Imported {taken} entries. Left out {damaged} damaged ones.",
             "Export or copy it again.",
+            code="damaged-export",
         )
     return taken
 

@@ -1,7 +1,7 @@
 import subprocess
 
 from kernelwright.files import write_atomically
-from kernelwright.pipeline.compiler_caches import bypassing_caches
+from kernelwright.launcher.shims import bypassing_caches
 
 
 def test_a_cache_on_path_answers_questions_and_gets_no_compile(tmp_path):

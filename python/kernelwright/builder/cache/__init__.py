@@ -1,1 +1,0 @@
-"""Look after the compile cache from outside: its size, its transfer and its sharing."""

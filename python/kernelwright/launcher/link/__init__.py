@@ -1,1 +1,0 @@
-"""A link, and the files that it depends on."""
