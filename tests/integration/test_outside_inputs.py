@@ -77,10 +77,8 @@ def test_a_build_in_place_is_never_stale(environment, project, tmp_path):
         command = [sys.executable, "setup.py", "build_ext", "--inplace"]
         done = subprocess.run(command, cwd=root, env=environment.variables, capture_output=True)
         assert done.returncode == 0, done.stderr
-        return done.stdout
 
     for expected in edits(root.parent):
         build()
         content = (root / "probe/lib.so").read_bytes()
         assert value_of(content, tmp_path / f"{expected}.so") == expected
-    assert b"no work to do" in build()

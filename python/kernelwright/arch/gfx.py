@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from kernelwright.arch.gpu_names import gpu_named, with_names_joined
 from kernelwright.data import table
 from kernelwright.errors import ArchError, did_you_mean
 
@@ -16,10 +17,13 @@ _TARGET = re.compile(
 def read_gfx(text: str, origin: str) -> tuple[str, ...]:
     """Reads and sorts a list of AMD targets. A target may have features, as in gfx942:xnack-."""
     sets: dict[str, str] = table("archs")["gfx_sets"]
-    tokens = [token for token in _SEPARATORS.split(text.lower()) if token]
+    tokens = with_names_joined(_SEPARATORS.split(text.lower()))
     if not tokens:
         raise ArchError(f"{origin} is empty.", 'List targets, such as "gfx90a gfx942".')
-    words = [word for token in tokens for word in sets.get(token, token).split()]
+    words = []
+    for token in tokens:
+        gpu = gpu_named(token)
+        words += [gpu[1]] if gpu and is_gfx(gpu[1]) else sets.get(token, token).split()
     for word in words:
         if not is_gfx(word):
             raise ArchError(

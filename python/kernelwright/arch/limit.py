@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelwright.arch.gfx import is_gfx, processor_of
-from kernelwright.arch.lists import split_tokens
+from kernelwright.arch.gpu_names import gpu_named
+from kernelwright.arch.lists import builtin_sets, split_tokens
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.errors import ArchError
@@ -57,7 +58,8 @@ class ArchLimit(NamedTuple):
 
 
 def one_arch(text: str, origin: str) -> Arch:
-    if not re.fullmatch(r"(?:sm_?)?[\d.]+[af]?", text.lower(), re.ASCII):
+    is_gpu = gpu_named(text) and text.lower() not in builtin_sets()
+    if not (is_gpu or re.fullmatch(r"(?:sm_?)?[\d.]+[af]?", text.lower(), re.ASCII)):
         raise ArchError(f"{origin}: {text!r} is not an arch.", 'Write it like "9.0a" or ">=8.0".')
     return ArchRequest(text, origin).resolve().archs[0]
 

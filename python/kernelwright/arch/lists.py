@@ -82,7 +82,9 @@ class ArchSupport(NamedTuple):
         renamed = table("archs")["renamed"].get(str(Arch(*arch.capability)))
         if renamed and self.builds(Arch(*_capability(renamed), arch.suffix)):
             advice += f" CUDA {self.cuda} calls that chip {renamed}{arch.suffix}."
-        return ArchError(f"{origin}: CUDA {self.cuda} can't build {arch}.", advice)
+        return ArchError(
+            f"{origin}: CUDA {self.cuda} can't build {arch}.", advice, code="arch-unsupported"
+        )
 
 
 ANY_TOOLKIT = ArchSupport()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from kernelwright.arch.gpu_names import gpu_named, with_names_joined
 from kernelwright.arch.lists import (
     ANY_TOOLKIT,
     ArchSupport,
@@ -91,7 +92,7 @@ class ArchRequest:
         self, text: str, origin: str, toolkit: ArchSupport, note: Reporter, inside: tuple[str, ...]
     ) -> ArchSet:
         """Reads one list. In the sets named by `inside`, those names mean the built-in sets."""
-        tokens = split_tokens(text)
+        tokens = with_names_joined(split_tokens(text))
         if not tokens:
             raise ArchError(f"{origin} is empty.", 'List archs, such as "8.0 9.0+PTX".')
         archs = ArchSet()
@@ -106,17 +107,19 @@ class ArchRequest:
                 part = toolkit.require(self._native(origin), origin)
             elif literal := read_arch(token):
                 part = toolkit.require(literal, origin)
+            elif (gpu := gpu_named(name)) and (own := read_arch(gpu[1])):
+                part = toolkit.require(own, f"{origin} ({gpu[0]})")
             else:
                 raise ArchError(f"{origin}: {token!r} is not a CUDA arch.", self._advice_for(token))
             archs = archs.union(part if name == token.lower() else part.with_highest_ptx())
         return archs
 
     def _advice_for(self, token: str) -> str:
-        if token.lower().startswith("gfx"):
+        if token.lower().startswith("gfx") or gpu_named(token):
             return "That is an AMD target, and this is a list for CUDA."
         # A project that gives one plain list keeps it under an empty name.
         names = did_you_mean(token, {*self.named, *builtin_sets(), "native"} - {""})
-        return f"Write archs like 8.0, sm_90a or 12.0+PTX, or name a set. {names}"
+        return f"Write archs like 8.0, sm_90a or 12.0+PTX, or name a GPU or a set. {names}"
 
     def _native(self, origin: str) -> ArchSet:
         found = frozenset(Arch(*capability) for capability in self.devices())
@@ -124,6 +127,7 @@ class ArchRequest:
             raise ArchError(
                 f"{origin} asks for 'native', but no GPU is visible on this machine.",
                 'List the archs to build for, such as "8.0 9.0", or use "default".',
+                code="no-gpu",
             )
         return ArchSet(found)
 

@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from kernelwright.builder.context import BuildContext
 from kernelwright.builder.flags import compile_command, macro_header
 from kernelwright.builder.library import Library
-from kernelwright.builder.ninja_graph import Action
 from kernelwright.errors import InputError
 from kernelwright.files import digest
 
@@ -28,6 +28,16 @@ _EMPTY_MODULE = """\
 static struct PyModuleDef module = {{PyModuleDef_HEAD_INIT, "{name}"}};
 __attribute__((weak)) PyMODINIT_FUNC PyInit_{name}(void) {{ return PyModule_Create(&module); }}
 """
+
+
+class Action(NamedTuple):
+    """One command, with the source or the objects that it reads and the file that it writes."""
+
+    description: str
+    command: list[str]
+    output: Path
+    source: Path | None = None
+    objects: Sequence[Path] = ()
 
 
 @dataclass
@@ -49,7 +59,14 @@ def plan_libraries(libraries: Sequence[Library], context: BuildContext) -> Plan:
     for library in libraries:
         if library.name in plan.outputs:
             raise InputError(f"Two extensions are called {library.name}.", "Rename one.")
-        _check_needs(library, context)
+        torch = context.compilers.torch
+        if torch and library.stable_abi and torch.release < library.stable_abi:
+            raise InputError(
+                f"{library.name} targets the stable ABI of torch {library.stable_abi}, "
+                f"but is being built with torch {torch.version}.",
+                f"Build with torch {library.stable_abi} or newer.",
+                code="torch-too-old",
+            )
         sources = list(library.sources)
         if library.kind == "torch":
             sources.append(context.generated(library.name, "empty_module.c"))
@@ -80,10 +97,9 @@ def shown_name(file: Path, project: Path) -> str:
 def _compile(source: Path, library: Library, context: BuildContext) -> Action:
     shown = shown_name(source, context.project)
     output = object_of(source, library, context)
-    depfile = output.with_suffix(".d")
     command = compile_command(source, library, context)
-    command += ["-MD", "-MF", str(depfile), "-c", str(source), "-o", str(output)]
-    return Action(f"Compiling {shown}", command, [source, *library.depends], output, depfile)
+    command += ["-MD", "-MF", str(output.with_suffix(".d")), "-c", str(source), "-o", str(output)]
+    return Action(f"Compiling {shown}", command, output, source)
 
 
 def _device_link(objects: list[Path], library: Library, context: BuildContext) -> Action:
@@ -94,7 +110,7 @@ def _device_link(objects: list[Path], library: Library, context: BuildContext) -
     command += [*library.device_link_flags, *map(str, objects), "-o", str(output)]
     command += [f"-L{folder}" for folder in library.library_dirs]
     command += [f"-l{name}" for name in library.libraries]
-    return Action(f"Device-linking {library.name}", command, objects, output)
+    return Action(f"Device-linking {library.name}", command, output, objects=objects)
 
 
 def _link(objects: list[Path], library: Library, context: BuildContext) -> Action:
@@ -103,11 +119,11 @@ def _link(objects: list[Path], library: Library, context: BuildContext) -> Actio
     command = [str(context.shims / "g++"), "-shared", *map(str, inputs), "-o", str(output)]
     command += [f"-L{folder}" for folder in _library_dirs(library, context)]
     command += [f"-l{name}" for name in library.libraries]
-    command += library.link_flags
+    command += [*library.ambient_flags.get("LDFLAGS", ()), *library.link_flags]
     command += [*_torch_libraries(library, context), *_gpu_runtime(library, context)]
     if library.kind == "plain":
         command.append(f"-Wl,-soname,{library.short_name}.so")
-    return Action(f"Linking {library.name}", command, inputs, output)
+    return Action(f"Linking {library.name}", command, output, objects=objects)
 
 
 def _library_dirs(library: Library, context: BuildContext) -> list[Path]:
@@ -142,14 +158,3 @@ def _gpu_runtime(library: Library, context: BuildContext) -> Sequence[str]:
     is_tied = library.kind == "torch" and not library.stable_abi
     runtime = ["-lcudart"] if is_tied or "cudart" in library.libraries else _STATIC_CUDART
     return ["-lcudadevrt", *runtime] if library.device_link_flags else runtime
-
-
-def _check_needs(library: Library, context: BuildContext) -> None:
-    """Refuse a library that the installed torch can't build."""
-    torch = context.compilers.torch
-    if torch and library.stable_abi and torch.release < library.stable_abi:
-        raise InputError(
-            f"{library.name} targets the stable ABI of torch {library.stable_abi}, "
-            f"but is being built with torch {torch.version}.",
-            f"Build with torch {library.stable_abi} or newer.",
-        )

@@ -48,11 +48,16 @@ def compile_command(source: Path, library: Library, context: BuildContext) -> li
             plain += ["-include", str(header)]
         return [nvcc, *plain, *_nvcc_flags(source, library, context)]
     own = [*library.cxx_flags, *library.options_of(source).flags]
+    ambient = library.ambient_flags
+    common = ["-fPIC", "-DNDEBUG", *common, *ambient.get("CPPFLAGS", ())]
     if source.suffix == ".c":
         own = [flag for flag in own if not re.match(r"-std=\w+\+\+", flag)]
-        return [str(context.shims / "gcc"), "-fPIC", "-DNDEBUG", *common, *own]
+        return [str(context.shims / "gcc"), *common, *ambient.get("CFLAGS", ()), *own]
+    # As with torch's own builder, CFLAGS also reach C++.
+    common += [flag for flag in ambient.get("CFLAGS", ()) if not flag.startswith("-std=")]
+    common += ambient.get("CXXFLAGS", ())
     standard = _standard(read_gcc(own).last("-std"), library, context)
-    return [str(context.shims / "g++"), "-fPIC", "-DNDEBUG", *common, *standard, *own]
+    return [str(context.shims / "g++"), *common, *standard, *own]
 
 
 def macro_header(library: Library, context: BuildContext) -> dict[Path, str]:
@@ -129,12 +134,14 @@ def _nvcc_flags(source: Path, library: Library, context: BuildContext) -> list[s
             f"{library.name} has arch flags among its nvcc arguments.",
             "Remove them. Archs come from the matrix, or from TORCH_CUDA_ARCH_LIST. "
             'To limit one source, write Sources("x.cu", archs="9.0a").',
+            code="own-arch-flags",
         )
     if options.archs and (library.rdc or own.last("-rdc") == "true" or own.has("-dc")):
         raise InputError(
             f"{library.name}: {source.name} has archs of its own, but relocatable device code is "
             "linked for the same archs throughout.",
             "Move that source into an extension without rdc.",
+            code="rdc-unsupported",
         )
     archs = options.archs or context.archs
     if not archs or not context.compilers.toolkit:
@@ -180,5 +187,6 @@ def _standard(flag: str | None, library: Library, context: BuildContext) -> list
         raise InputError(
             f"{library.name} asks for {asked}, but torch {torch.release} needs C++{needed}.",
             "Remove it: the standard is then taken from torch.",
+            code="cxx-std-too-old",
         )
     return [] if flag else [f"-std=c++{year}"]

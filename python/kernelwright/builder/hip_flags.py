@@ -38,11 +38,13 @@ def check(flags: Sequence[str], name: str) -> None:
         raise InputError(
             f"{name} has arch flags among its hipcc arguments.",
             "Remove them. Targets come from PYTORCH_ROCM_ARCH.",
+            code="own-arch-flags",
         )
     if "-fgpu-rdc" in flags:
         raise InputError(
             f"{name} asks for relocatable device code, which is supported only with CUDA.",
             'Declare it with backends="cuda".',
+            code="rdc-unsupported",
         )
 
 

@@ -6,7 +6,6 @@ import dataclasses
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 from kernelwright import process
@@ -15,7 +14,7 @@ from kernelwright.builder.library import Library
 from kernelwright.builder.own_files import headers_near
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
-from kernelwright.files import write_atomically, write_if_changed
+from kernelwright.files import write_atomically
 from kernelwright.ownership import BUILD_FOLDER
 
 # hipify does without the rest of torch, which takes seconds to import. It keeps state, too.
@@ -47,30 +46,18 @@ def hipified(library: Library, context: BuildContext, env: Environment) -> Libra
     top = Path(os.path.commonpath([context.project, *files]))
     folders = [each.relative_to(top) for each in library.include_dirs if each.is_relative_to(top)]
     copy = context.folder / library.name / "hipified"
-    # In a scratch folder first, so that an unchanged result keeps its time stamp.
-    with tempfile.TemporaryDirectory(dir=context.folder) as name:
-        scratch = Path(name).resolve()
-        for file in files:
-            write_atomically(scratch / file.relative_to(top), file.read_bytes())
-        sources = [str(scratch / source.relative_to(top)) for source in library.sources]
-        arguments = [str(torch.root / "utils"), str(scratch), sources, [*map(str, folders)]]
-        command = [sys.executable, "-I", "-X", "utf8", "-c", _SCRIPT, json.dumps(arguments)]
-        answer = process.capture(command, env=env.variables, cwd=scratch).stdout.splitlines()[-1]
-        _mirror(scratch, copy, context)
-    translated = [copy / Path(each).relative_to(scratch) for each in json.loads(answer)]
+    BUILD_FOLDER.remove_inside(context.launcher_folder, copy)
+    for file in files:
+        write_atomically(copy / file.relative_to(top), file.read_bytes())
+    real = copy.resolve()
+    sources = [str(real / source.relative_to(top)) for source in library.sources]
+    arguments = [str(torch.root / "utils"), str(real), sources, [*map(str, folders)]]
+    command = [sys.executable, "-I", "-X", "utf8", "-c", _SCRIPT, json.dumps(arguments)]
+    answer = process.capture(command, env=env.variables, cwd=real).stdout.splitlines()[-1]
+    translated = [copy / Path(each).relative_to(real) for each in json.loads(answer)]
     return dataclasses.replace(
         library,
         sources=translated,
         include_dirs=[*(copy / each for each in folders), *library.include_dirs],
         options=dict(zip(translated, map(library.options_of, library.sources), strict=True)),
     )
-
-
-def _mirror(source: Path, copy: Path, context: BuildContext) -> None:
-    """Make `copy` equal to `source`, and keep the time stamps of unchanged files."""
-    wanted = {file.relative_to(source) for file in source.rglob("*") if file.is_file()}
-    for file in [each for each in copy.rglob("*") if each.is_file()]:
-        if file.relative_to(copy) not in wanted:
-            BUILD_FOLDER.remove_inside(context.launcher_folder, file)
-    for name in wanted:
-        write_if_changed(copy / name, (source / name).read_bytes())

@@ -46,7 +46,8 @@ class Library:
     libraries: Sequence[str] = ()
     link_flags: Sequence[str] = ()
     extra_objects: Sequence[Path] = ()
-    depends: Sequence[Path] = ()
+    #: The words of the user's CPPFLAGS, CFLAGS, CXXFLAGS and LDFLAGS, by variable.
+    ambient_flags: Mapping[str, Sequence[str]] = field(default_factory=dict)
     stable_abi: Release | None = None
     limited_api: bool = False
     kind: Kind = "torch"

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kernelwright import process
 from kernelwright.arch.sets import ArchSet
-from kernelwright.builder.build_plan import object_of, plan_libraries, shown_name
+from kernelwright.builder.build_plan import Action, object_of, plan_libraries, shown_name
 from kernelwright.builder.compilers import without_toolkit
 from kernelwright.builder.context import BuildContext, Duties
 from kernelwright.builder.diagnosis import compile_error, script_error
@@ -21,11 +24,10 @@ from kernelwright.builder.launcher_setup import (
 )
 from kernelwright.builder.library import Library
 from kernelwright.builder.make import MakeJob, run_make
-from kernelwright.builder.ninja_graph import Action, run_ninja
 from kernelwright.config import Config
 from kernelwright.environment import Environment
+from kernelwright.errors import InputError, ToolchainError
 from kernelwright.files import link, locked, write_atomically, write_if_changed
-from kernelwright.launcher.cache.freshness import is_stale
 from kernelwright.launcher.cache.maintenance import prune_if_due
 from kernelwright.launcher.cache.source_order import expected_seconds
 from kernelwright.launcher.events import Compile, Declarations, Planned
@@ -87,21 +89,22 @@ class LocalBuild:
             plan = plan_libraries(libraries, context)
             for path, text in plan.generated.items():
                 write_if_changed(path, text)
+            for action in plan.actions:
+                action.output.parent.mkdir(parents=True, exist_ok=True)
             for path, target in plan.links.items():
                 link(path, target)
-            for action in plan.actions:
-                # ninja knows nothing of links, or of what the linker and the assembler read.
-                if not action.trigger.exists() or is_stale(action.output):
-                    write_atomically(action.trigger, "")
             env = Environment({**self.env.variables, EXACT_ARCHS: "1"})
             jobs = 1 if serial else jobs_at_once(self.settings)
             # Of the actions that are ready, ninja starts those first that are listed first.
             actions = sorted(plan.actions, key=self._expected_seconds, reverse=True)
-            compiled = [each.inputs[0] for each in actions if each.depfile]
-            sources = [os.path.abspath(each) for each in compiled if each not in plan.generated]
+            own = [each.source for each in actions if each.source not in plan.generated]
+            sources = [os.path.abspath(source) for source in own if source]
             Journal(self.settings.folder).add(Planned(sources))
-            worked = run_ninja(actions, context.folder, context.project, jobs, env, self._show)
-            self._conclude(worked)
+            file = context.folder / "build.ninja"
+            write_atomically(file, ninja_text(actions, context.folder))
+            command: process.Command = [_find_ninja(env), "-f", file, f"-j{jobs}"]
+            status = process.stream(command, self._show, env=env.variables, cwd=context.project)
+            self._conclude(worked=not status)
             collect(plan.outputs)
 
     def make(self, job: MakeJob, collect: Collect, *, serial: bool = False) -> None:
@@ -140,20 +143,18 @@ class LocalBuild:
         """Return a compile_commands.json for editors, which names the real compilers."""
         tools = self.settings
         real = {"nvcc": [tools.nvcc], "hipcc": tools.hipcc, "gcc": tools.cc, "g++": tools.cxx}
-
-        def entry(action: Action) -> dict[str, object]:
-            return {
-                "directory": str(self.context.project),
-                "file": str(action.inputs[0]),
-                "arguments": [*real[Path(action.command[0]).name], *action.command[1:]],
-                "output": str(action.output),
-            }
-
-        plan = plan_libraries(libraries, self.context)
-        own = [
-            each for each in plan.actions if each.depfile and each.inputs[0] not in plan.generated
-        ]
-        return json.dumps([entry(action) for action in own], indent=2) + "\n"
+        plan, entries = plan_libraries(libraries, self.context), []
+        for action in plan.actions:
+            if action.source and action.source not in plan.generated:
+                shim, *arguments = action.command
+                entry = {
+                    "directory": str(self.context.project),
+                    "file": str(action.source),
+                    "arguments": [*real[Path(shim).name], *arguments],
+                    "output": str(action.output),
+                }
+                entries.append(entry)
+        return json.dumps(entries, indent=2) + "\n"
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
@@ -162,7 +163,7 @@ class LocalBuild:
             yield
 
     def _expected_seconds(self, action: Action) -> float:
-        return expected_seconds(str(action.inputs[0]), self.settings) if action.depfile else 0
+        return expected_seconds(str(action.source), self.settings) if action.source else 0
 
     def _show(self, line: str) -> None:
         self._output.append(line)
@@ -196,3 +197,37 @@ class _StandaloneBuild(LocalBuild):
             with journal.telling_of_waits():
                 yield
         prune_if_due(self.env)
+
+
+def ninja_text(actions: Sequence[Action], folder: Path) -> str:
+    """Return a ninja file that runs every action, each after those that make its objects.
+
+    Its targets are never written, as ninja's dates can't tell what is up to date: a compile also
+    depends on variables, on settings and on headers that have appeared. The launcher's cache can.
+    """
+
+    def escaped(text: str) -> str:
+        if "\n" in text or "\r" in text or "\0" in text:
+            raise InputError(f"ninja can't take a path or flag with a line break: {text!r}.")
+        return text.replace("$", "$$")
+
+    targets = {action.output: f"$builddir/step-{number}" for number, action in enumerate(actions)}
+    lines = [f"builddir = {escaped(str(folder))}", "rule run", "  command = $line"]
+    for action in actions:
+        earlier = " ".join(targets[each] for each in action.objects)
+        lines.append(f"build {targets[action.output]}: run {earlier}")
+        lines.append(f"  line = {escaped(process.show(action.command))}")
+        lines.append(f"  description = {escaped(action.description)}")
+    return "\n".join(lines) + "\n"
+
+
+def _find_ninja(env: Environment) -> str:
+    folders = [os.path.dirname(sys.executable), env.get("PATH") or os.defpath]
+    with contextlib.suppress(ImportError):
+        import ninja
+
+        folders.insert(0, ninja.BIN_DIR)
+    program = shutil.which("ninja", path=os.pathsep.join(filter(None, folders)))
+    if program is None:
+        raise ToolchainError("ninja was not found.", "Run `pip install ninja`.")
+    return program

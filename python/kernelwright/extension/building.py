@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import shlex
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -66,7 +67,8 @@ def build_all(
     libraries = []
     for extension in (each for each in extensions if isinstance(each, Compiled)):
         base = extension.library(build.context.compilers.backend, config.env_prefix)
-        base = dataclasses.replace(base, cxx_std=base.cxx_std or config.cxx_std)
+        cxx_std = base.cxx_std or config.cxx_std
+        base = dataclasses.replace(base, cxx_std=cxx_std, ambient_flags=_ambient_flags(env))
         if library := selector.library(extension.group(), base):
             libraries.append(library)
     if config.kernels:
@@ -115,6 +117,17 @@ def _machine_build(
     folder = env.cache_dir / "builds" / digest(str(Path.cwd()), repr(compilers))[:16]
     context = BuildContext(compilers, archs, folder, Path.cwd(), gfx)
     return LocalBuild.on_machine(context, config, env)
+
+
+def _ambient_flags(env: Environment) -> dict[str, list[str]]:
+    """Return the words of the variables from which every setuptools build takes flags."""
+    flags = {}
+    for name in ("CPPFLAGS", "CFLAGS", "CXXFLAGS", "LDFLAGS"):
+        try:
+            flags[name] = shlex.split(env.get(name) or "")
+        except ValueError as error:
+            raise InputError(f"{name} is not a list of flags: {error}.") from None
+    return flags
 
 
 def _fits(library: MakeLibrary, build: LocalBuild) -> bool:

@@ -131,7 +131,6 @@ class Compiled(Declared):
             libraries=_libraries_for(backend, self.libraries),
             link_flags=[*self.extra_link_args, *run_paths],
             extra_objects=_absolute(self.extra_objects),
-            depends=_absolute(self.depends),
             stable_abi=self.stable_abi,
             limited_api=self.py_limited_api and self.kind != "plain",
             cxx_std=self.cxx_std,

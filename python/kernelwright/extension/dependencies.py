@@ -124,6 +124,7 @@ class Finder(NamedTuple):
             raise InputError(
                 f"{variable}={value} is not {dependency.name}: it has no {dependency.marker}.",
                 f"Set {variable} to the folder that holds that file, or unset it.",
+                code="missing-dependency",
             )
         return Found(dependency, root, variable)
 
@@ -139,6 +140,7 @@ class Finder(NamedTuple):
             f"{dependency.name} was not found: there is no {dependency.marker} in "
             f"{', '.join(looked) or 'any known place'}.",
             f"Set {variable} to the folder that holds that file. {dependency.advice}".strip(),
+            code="missing-dependency",
         )
 
     def _places(

@@ -153,7 +153,7 @@ class Selector:
             )
         for file in (file for file in files if file not in left_out):
             if not file.is_file():
-                raise InputError(f"The source {file} does not exist.")
+                raise InputError(f"The source {file} does not exist.", code="missing-source")
             is_other = file.suffix in DEVICE_SUFFIXES and scope.archs != self._context.archs
             chosen.sources[file] = SourceOptions(
                 scope.flags, scope.archs if is_other else None, scope.gfx or None

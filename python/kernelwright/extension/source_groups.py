@@ -119,7 +119,9 @@ def sources_matching(pattern: str, owner: str, root: Path) -> list[Path]:
     found = sorted(glob.glob(pattern, root_dir=root, recursive=True))
     sources = [_absolute(each, root) for each in found if each.endswith(SOURCE_SUFFIXES)]
     if not sources:
-        raise InputError(f"{owner}: no source matches {pattern!r} in {root}.")
+        raise InputError(
+            f"{owner}: no source matches {pattern!r} in {root}.", code="missing-source"
+        )
     return sources
 
 

@@ -49,6 +49,7 @@ def _explicit_toolkit(env: Environment) -> Toolkit | None:
             raise InputError(
                 f"{variable}={value} is not a CUDA toolkit: {program} {fault}.",
                 f"Set {variable} to the folder that holds bin/nvcc, or unset it.",
+                code="bad-cuda-home",
             )
     return None
 
@@ -74,7 +75,7 @@ def _toolkit_of(program: Path, origin: str, env: Environment) -> Toolkit | None:
     root = nvcc.parent.parent
     if root == Path("/usr/lib/nvidia-cuda-toolkit"):  # Debian spreads the rest over /usr
         root = Path("/usr")
-    version = read_version(root, nvcc, env)
+    version = read_version(nvcc, env)
     return toolkit_at(root, nvcc, version, origin) if version else None
 
 

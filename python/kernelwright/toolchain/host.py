@@ -57,6 +57,7 @@ def find_host_compiler(env: Environment) -> HostCompiler:
             "No C++ compiler was found: CXX is unset, and PATH has no c++, g++ or clang++.",
             "Install g++, or set CXX.",
             provisioning=_PROVISION,
+            code="no-compiler",
         )
     cc = cc or _sibling(cxx, _CC_OF) or _first_on_path(("cc", "gcc", "clang"), env) or cxx
     ccbin = Path(cxx[_compiler_index(cxx)])
@@ -88,6 +89,7 @@ def probe_compile(toolkit: Toolkit, host: HostCompiler, env: Environment) -> Non
             + "\n".join(f"  {line.strip()}" for line in errors[:5]),
             _advice_for(done.output, toolkit),
             provisioning=_PROVISION,
+            code="toolchain-broken",
         )
     with contextlib.suppress(OSError):  # a read-only cache only costs time
         write_atomically(passed, "")

@@ -63,6 +63,7 @@ def find_rocm(env: Environment, torch: TorchInstall | None, site_dirs: Sequence[
     raise ToolchainError(
         "No ROCm SDK was found. Looked in:" + "".join(f"\n  {place}" for place in looked),
         "Install ROCm, or set ROCM_HOME to the folder that holds bin/hipcc.",
+        code="no-toolkit",
     )
 
 

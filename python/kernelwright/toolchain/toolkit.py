@@ -14,7 +14,6 @@ from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.sets import Arch
 from kernelwright.environment import Environment
 from kernelwright.errors import CommandError, ToolchainError
-from kernelwright.files import read_json
 from kernelwright.versions import Release
 
 _TARGETS = {"aarch64": ("sbsa-linux", "aarch64-linux")}
@@ -72,9 +71,10 @@ def toolkit_at(root: Path, nvcc: Path, version: str, origin: str) -> Toolkit:
     )
 
 
-def read_version(root: Path, nvcc: Path, env: Environment) -> str | None:
-    """Returns a toolkit's full version: from nvcc if it runs, else from its version files."""
-    return _version_from_nvcc(nvcc, env) or _version_from_json(root) or _version_from_text(root)
+def read_version(nvcc: Path, env: Environment) -> str | None:
+    """Return a toolkit's full version, or None if its nvcc doesn't run."""
+    found = re.search(r"\bV(\d+\.\d+[.\d]*)", ask_nvcc(nvcc, ["--version"], env))
+    return found[1] if found else None
 
 
 def nvcc_archs(toolkit: Toolkit, env: Environment) -> frozenset[Arch]:
@@ -104,26 +104,6 @@ def ask_nvcc(nvcc: Path, arguments: list[str], env: Environment) -> str:
 
 def is_program(path: Path) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK)
-
-
-def _version_from_nvcc(nvcc: Path, env: Environment) -> str | None:
-    found = re.search(r"\bV(\d+\.\d+[.\d]*)", ask_nvcc(nvcc, ["--version"], env))
-    return found[1] if found else None
-
-
-def _version_from_json(root: Path) -> str | None:
-    match read_json(root / "version.json"):
-        case {"cuda_nvcc": {"version": str(version)}} | {"cuda": {"version": str(version)}}:
-            return version if re.match(r"\d+\.\d+", version) else None
-    return None
-
-
-def _version_from_text(root: Path) -> str | None:
-    try:
-        found = re.search(rb"CUDA Version (\d+\.\d+[.\d]*)", (root / "version.txt").read_bytes())
-    except OSError:
-        return None
-    return found[1].decode() if found else None
 
 
 def _existing(folders: Iterable[Path]) -> tuple[Path, ...]:

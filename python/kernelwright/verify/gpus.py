@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 from kernelwright.arch.gfx import is_gfx, processor_of
+from kernelwright.arch.gpu_names import EDITION, gpu_named, known_gpus
 from kernelwright.arch.sets import TEGRA, Capability
 from kernelwright.data import table
 from kernelwright.errors import InputError, did_you_mean
@@ -16,8 +17,6 @@ ARM = "aarch64"
 _CAPABILITY = re.compile(r"(?:sm_?)?([3-9]|[12]\d)\.?(\d)", re.ASCII)
 _DRIVER = re.compile(r"r?([3-9]\d\d)(?:\.\d+){0,2}", re.ASCII)
 _CUDA = re.compile(r"(?:cuda|cu)?[-_ ]?([12]\d)\.?(\d)", re.ASCII)
-# An RTX 3060Ti or 4090D has the capability of the card with that number.
-_EDITION = re.compile(r"(?<=\d{4})(?:ti|super|d)\b")
 # The PTX of CUDA 11.x is 7.x, and so on, but for the exceptions in the table.
 _PTX_MAJOR_TO_CUDA = 4
 
@@ -50,13 +49,13 @@ def read_gpu(text: str, origin: str) -> Gpu:
         return _typical((int(found[1]), int(found[2])))
     if is_gfx(word):
         return _typical(word)
-    known, words = _by_name(), re.findall(r"[a-z0-9]+", _EDITION.sub("", word))[:12]
+    words = re.findall(r"[a-z0-9]+", EDITION.sub("", word))[:12]
     runs = [words[start:end] for end in range(len(words) + 1) for start in range(end)]
     for run in sorted(runs, key=len, reverse=True):
-        name = "".join(run)
-        if gpu := known.get(name) or known.get(f"rtx{name}"):
-            return gpu
-    close = did_you_mean("".join(words), known)
+        if gpu := gpu_named("".join(run)):
+            name, target = gpu
+            return Gpu(name, target if is_gfx(target) else Release.of(target))
+    close = did_you_mean("".join(words), known_gpus())
     raise InputError(
         f"{origin}: {text!r} is not a GPU that kernelwright knows.",
         "Give its capability, such as 8.6, or its AMD target, such as gfx942."
@@ -133,12 +132,3 @@ def _typical(target: Capability | str) -> Gpu:
     else:
         names = table("gpus")["nvidia"].get(str(Release(*target)), "")
     return Gpu(names.partition(",")[0], target)
-
-
-def _by_name() -> dict[str, Gpu]:
-    return {
-        name.lower().replace(" ", ""): Gpu(name, target if maker == "amd" else Release.of(target))
-        for maker in ("nvidia", "amd")
-        for target, names in table("gpus")[maker].items()
-        for name in names.split(", ")
-    }

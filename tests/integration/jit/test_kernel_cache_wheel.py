@@ -7,6 +7,8 @@ import zipfile
 import pytest
 
 from kernelwright.binary.fatbin import read_fatbins
+from kernelwright.launcher.events import Compile
+from kernelwright.launcher.journal import Journal
 
 
 def hook(user, name, settings=None, *, cwd=None, **variables):
@@ -65,15 +67,15 @@ def test_rebuilds_are_incremental_and_a_removed_kernel_is_not_packaged(user, tmp
     first = hook(user, "build_wheel", settings)
     assert first.name.startswith("demo_kernel_cache-0.1.1+mine.gabc-")
     assert install(first, tmp_path / "first") == ["width_char", "width_int"]
-    (kept,) = tmp_path.glob("objects/*/width_int/library.so")
-    linked = kept.stat().st_mtime_ns
+    (folder,) = tmp_path.glob("objects/*/")
 
     file = user.root / "demo/_kernels.py"
     file.write_text(file.read_text().replace('"char", ', ""))
     assert install(hook(user, "build_wheel", settings), tmp_path / "second") == ["width_int"]
-    assert kept.stat().st_mtime_ns == linked
+    assert {each.how for each in Journal(folder).events(Compile) if each.sources} == {"cached"}
+    assert (folder / "width_char").exists()
     hook(user, "build_wheel", settings, KERNELWRIGHT_KERNEL_CACHE_INCREMENTAL=0)
-    assert kept.stat().st_mtime_ns > linked
+    assert not (folder / "width_char").exists()
 
 
 @pytest.mark.parametrize(
@@ -81,7 +83,7 @@ def test_rebuilds_are_incremental_and_a_removed_kernel_is_not_packaged(user, tmp
     [
         pytest.param(
             {"TORCH_CUDA_ARCH_LIST": ""},
-            "7.5;8.0;8.6;8.9;9.0;10.0;12.0+PTX",
+            "7.5;8.0;8.6;9.0;10.0;12.0+PTX",
             marks=pytest.mark.slow,
         ),
         ({"TVM_FFI_CUDA_ARCH_LIST": "9.0a"}, "9.0a"),

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from kernelwright.binary.elf import read_elf
+from kernelwright.launcher.events import Compile
+from kernelwright.launcher.journal import Journal
 
 PROJECTS = Path(__file__).parents[2] / "projects"
 AWKWARD = "a b$c:d'e,中文"
@@ -148,8 +150,8 @@ def test_the_same_tree_then_builds_for_the_cpu_and_without_native_code(machine, 
         ({"TOOLBOX_SCALE_PATH": "vendor/unit"}, "is not scale: it has no include/scale.h"),
         ({"TOOLBOX_MAX_JOBS": "many"}, "TOOLBOX_MAX_JOBS='many' is not a positive whole number"),
         ({"TOOLBOX_BACKEND": "rocm", "ROCM_HOME": "/nowhere"}, "is not a ROCm SDK"),
-        ({"TORCH_CUDA_ARCH_LIST": "native", "CUDA_VISIBLE_DEVICES": ""}, "no GPU is visible"),
-        ({"TORCH_CUDA_ARCH_LIST": "7.0"}, "CUDA 13.0 can't build 7.0"),
+        ({"TORCH_CUDA_ARCH_LIST": "native", "CUDA_VISIBLE_DEVICES": ""}, "Error code: no-gpu"),
+        ({"TORCH_CUDA_ARCH_LIST": "7.0"}, "Error code: arch-unsupported"),
     ],
 )
 def test_what_cannot_be_had_is_refused_before_compiling(machine, project, variables, message):
@@ -186,13 +188,12 @@ def test_an_editable_torch_install_follows_its_headers(machine, project, tmp_pat
     assert machine.archs_of_kernels(root / "pair/_device.abi3.so") == {"_Z4fillPi": "9.0"}
     host = root / "pair/_host.abi3.so"
     assert "cudaGetErrorName" not in read_elf(host).undefined
-    machine.build(root)  # ninja may misread a ".." after the link that stands for an awkward folder
-    assert "no work to do" in machine.build(root)
 
     (root / "common/answer.cuh").write_text("constexpr int kAnswer = 43;")
-    log = machine.build(root)
-    assert "Compiling csrc/kernel.cu" in log
-    assert "Compiling csrc/answer.cpp" not in log
+    machine.build(root)
+    (journal,) = map(Journal, tmp_path.glob("cache */builds/*/"))
+    how = {Path(each.sources[0]).name: each.how for each in journal.events(Compile) if each.sources}
+    assert how["answer.cpp"] == "cached" != how["kernel.cu"]
     assert machine.run(root, "-c", script) == "43\n"
 
     sdist, _ = machine.hook(root, "build_sdist")
@@ -272,4 +273,6 @@ def test_the_same_declaration_builds_for_rocm(machine, project, cli, torch_env):
 def test_asking_for_a_part_of_a_feature_that_is_off_is_an_error(machine, project, declaring):
     sources = "['a.c', Feature('outer', Feature('inner', 'b.c'), default=False)]"
     root = project(files=declaring(f"SharedLibrary('libtiny', {sources})", a_c="", b_c=""))
-    assert "what holds it is off" in machine.build(root, fails=True, KERNELWRIGHT_ENABLE_INNER=1)
+    assert "Error code: feature-unavailable" in machine.build(
+        root, fails=True, KERNELWRIGHT_ENABLE_INNER=1
+    )

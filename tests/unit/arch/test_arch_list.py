@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from kernelwright.arch.gfx import is_gfx, read_gfx
+from kernelwright.arch.gpu_names import known_gpus
+from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.lists import ArchSupport, archs_of
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import Arch, ArchSet
@@ -67,8 +70,42 @@ def test_configured_name_beats_builtin_and_may_extend_it():
 
 def test_native():
     assert str(read("native", devices=lambda: [(8, 6), (9, 0)])) == "8.6;9.0"
-    with pytest.raises(ArchError, match="no GPU is visible"):
+    with pytest.raises(ArchError) as refusal:
         read("native")
+    assert refusal.value.code == "no-gpu"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("h100+PTX 8.0", "8.0;9.0+PTX"),
+        ("NVIDIA A100-SXM4-80GB; NVIDIA H100 80GB HBM3", "8.0;9.0"),
+        ("GeForce RTX 3060 Ti,4090D,Tesla T4", "7.5;8.6;8.9"),
+        ("RTX 6000 Ada Generation RTX 5090+PTX", "8.9;12.0+PTX"),
+        ("A10 ada", "8.6;8.9+PTX"),
+    ],
+)
+def test_gpus_can_be_named(text, expected):
+    assert str(read(text)) == expected
+
+
+def test_every_gpu_in_the_table_can_be_listed():
+    for name, target in known_gpus().values():
+        if is_gfx(target):
+            assert read_gfx(name, "MY_LIST") == (target,)
+        else:
+            assert [str(arch) for arch in read(name, cuda=None).archs] == [target]
+    assert str(ArchLimit.read(">=A100", "archs").of(read("T4 L4"))) == "8.9"
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [("V100", "arch-unsupported"), ("MI300X", "bad-archs"), ("H100 oops", "bad-archs")],
+)
+def test_a_name_is_never_skipped(text, code):
+    with pytest.raises(ArchError) as refusal:
+        read(text)
+    assert refusal.value.code == code
 
 
 @pytest.mark.parametrize(

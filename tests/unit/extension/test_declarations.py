@@ -25,7 +25,7 @@ from kernelwright.builder.context import TO_SHIP, BuildContext, Compilers, Dutie
 from kernelwright.config import Config
 from kernelwright.config.switches import Switches
 from kernelwright.environment import Environment
-from kernelwright.errors import InputError, ToolchainError
+from kernelwright.errors import InputError, KernelwrightError, ToolchainError
 from kernelwright.extension.building import asked_backend, compilers_for
 from kernelwright.extension.selection import Selector
 from kernelwright.toolchain import rocm
@@ -68,6 +68,10 @@ def select(extension, request="9.0", backend="cuda", cuda=(13, 0), duties=None, 
     context = context_for(request, backend, cuda)._replace(duties=duties or Duties())
     selector = Selector(context, Switches(Environment(variables), "P"), print)
     return selector.library(extension.group(), extension.library(backend, "P"))
+
+
+def failing_with(code):
+    return pytest.raises(KernelwrightError, check=lambda error: error.code == code)
 
 
 def names(library):
@@ -173,7 +177,7 @@ def test_a_feature_goes_with_its_device_code_and_takes_inner_features_along():
     extension = CUDAExtension("m", ["k.cu", outer])
     assert names(select(extension)) == ["k.cu"]
     assert names(select(extension, P_ENABLE_OUTER="On")) == ["a.cpp", "b.cpp", "k.cu", "w.cu"]
-    with pytest.raises(InputError, match=r"none of its device sources is for 7\.5"):
+    with failing_with("feature-unavailable"):
         select(extension, "7.5", P_ENABLE_OUTER="1")
     assert select(extension, backend="cpu", duties=TO_SHIP, P_ENABLE_OUTER="1") is None
 
@@ -187,7 +191,7 @@ def test_cutlass_is_taken_from_the_first_place_that_has_it():
     for named in ("site/torch", "site/torch/include"):
         library = select(extension, P_CUTLASS_PATH=named)
         assert library.include_dirs == [Path.cwd() / "site/torch/include"]
-    with pytest.raises(InputError, match="P_CUTLASS_PATH=site is not cutlass"):
+    with failing_with("missing-dependency"):
         select(extension, P_CUTLASS_PATH="site")
 
 
@@ -200,7 +204,7 @@ def test_the_parts_of_cutlass_never_come_from_another_copy():
 def test_a_wrong_path_is_an_error_even_for_an_optional_feature():
     extension = CUDAExtension("m", ["k.cu", Feature("gemm", "w.cu", dependencies=[CUTLASS])])
     assert names(select(extension)) == ["k.cu"]
-    with pytest.raises(InputError, match="is not cutlass"):
+    with failing_with("missing-dependency"):
         select(extension, P_CUTLASS_PATH="/nowhere")
 
 
@@ -214,7 +218,7 @@ def test_a_circle_of_dependencies_is_refused():
     ("declare", "message"),
     [
         (lambda: CUDAExtension("my-pkg._C", "k.cu"), "not the name of a module"),
-        (lambda: CUDAExtension("m", "src/*.cu"), "no source matches"),
+        (lambda: CUDAExtension("m", "src/*.cu"), "Error code: missing-source"),
         (lambda: CUDAExtension("m", ["k.cu", "k.h"]), "k.h is not a source"),
         (lambda: CUDAExtension("m", [["k.cu"]]), "is not a path"),
         (lambda: CUDAExtension("m", []), "has no sources"),
@@ -246,18 +250,18 @@ def test_the_standard_comes_from_torch(torch, flag):
 
 
 @pytest.mark.parametrize(
-    ("keywords", "message"),
+    ("keywords", "code"),
     [
-        ({"cxx_std": 17}, r"asks for cxx_std=17, but torch 2\.14 needs C\+\+20"),
-        ({"extra_compile_args": {"nvcc": ["-std", "c++17"]}}, r"asks for -std=c\+\+17"),
-        ({"extra_compile_args": {"nvcc": ["-arch=sm_80"]}}, "has arch flags"),
-        ({"stable_abi": "2.15"}, r"Build with torch 2\.15 or newer"),
-        ({"rdc": True}, "w.cu has archs of its own"),
+        ({"cxx_std": 17}, "cxx-std-too-old"),
+        ({"extra_compile_args": {"nvcc": ["-std", "c++17"]}}, "cxx-std-too-old"),
+        ({"extra_compile_args": {"nvcc": ["-arch=sm_80"]}}, "own-arch-flags"),
+        ({"stable_abi": "2.15"}, "torch-too-old"),
+        ({"rdc": True}, "rdc-unsupported"),
     ],
 )
-def test_what_cannot_compile_is_explained_first(keywords, message):
+def test_what_cannot_compile_is_explained_first(keywords, code):
     parts = ["k.cu", Feature("fast", "w.cu", adds_archs="9.0a")]
-    with pytest.raises(InputError, match=message):
+    with failing_with(code):
         commands(CUDAExtension("m", parts, **keywords), "2.14.0")
 
 
@@ -272,7 +276,7 @@ def test_nvccs_flags_are_translated_for_hipcc_or_refused_by_name():
     assert hip_flags.from_nvcc(flags, "m") == ["-ffast-math", "-O3", "-DA=1", "-Wall", "-fopenmp"]
     with pytest.raises(InputError, match="-Xptxas -v"):
         hip_flags.from_nvcc(["-Xptxas", "-v"], "m")
-    with pytest.raises(InputError, match="has arch flags"):
+    with failing_with("own-arch-flags"):
         hip_flags.check(["--offload-arch=gfx90a"], "m")
 
 
@@ -325,7 +329,7 @@ def test_only_optional_device_code_does_without_a_toolkit(
 ):
     def without_toolkit(backend, *_, **__):
         if backend == "cuda":
-            raise ToolchainError("No CUDA toolkit was found.")
+            raise ToolchainError("No CUDA toolkit was found.", code="no-toolkit")
         return backend
 
     monkeypatch.setattr("kernelwright.extension.building.installed_compilers", without_toolkit)
@@ -334,5 +338,5 @@ def test_only_optional_device_code_does_without_a_toolkit(
     if falls_back:
         assert compilers_for(*arguments) == "cpu"
     else:
-        with pytest.raises(ToolchainError, match="No CUDA toolkit"):
+        with failing_with("no-toolkit"):
             compilers_for(*arguments)

@@ -1,4 +1,3 @@
-import json
 import platform
 from pathlib import Path
 
@@ -78,23 +77,10 @@ def test_a_wrong_explicit_home_is_an_error_and_not_a_fallback(tmp_path, variable
         find(PATH=tmp_path / "good/bin", **{variable: tmp_path})
 
 
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("version.json", json.dumps({"cuda": {"version": "12.6.3"}})),
-        ("version.txt", "CUDA Version 12.6.3\n"),
-    ],
-)
-def test_version_files_serve_when_nvcc_does_not_run(tmp_path, name, text):
-    (fake_toolkit(tmp_path, None) / name).write_text(text)
-    assert find(CUDA_HOME=tmp_path)[0].version == "12.6.3"
-
-
-@pytest.mark.parametrize("text", ["", "[]", '{"cuda": 3}', '{"cuda": {"version": "x"}}'])
-def test_a_toolkit_with_no_readable_version_is_refused(tmp_path, text):
-    (fake_toolkit(tmp_path, None) / "version.json").write_text(text)
-    with pytest.raises(InputError, match="doesn't tell its version"):
-        find(CUDA_HOME=tmp_path)
+def test_a_toolkit_whose_nvcc_does_not_run_is_refused(tmp_path):
+    with pytest.raises(InputError) as caught:
+        find(CUDA_HOME=fake_toolkit(tmp_path, None))
+    assert caught.value.code == "bad-cuda-home"
 
 
 def test_conda_layout_leaves_out_the_environments_other_files(tmp_path):
@@ -126,12 +112,14 @@ def test_a_minor_difference_warns_and_cuda_home_is_kept():
 def test_a_major_mismatch_names_both_versions_and_their_origins(origin):
     with pytest.raises(ToolchainError) as caught:
         choose_toolkit([toolkit("13.0.88", origin)], torch_for("12.8"))
+    assert caught.value.code == "toolkit-mismatch"
     assert all(part in str(caught.value) for part in ("13.0.88", origin, "12.8", "/site/torch"))
 
 
 def test_a_missing_toolkit_is_an_error():
-    with pytest.raises(ToolchainError, match="No CUDA toolkit"):
+    with pytest.raises(ToolchainError) as caught:
         choose_toolkit([], None)
+    assert caught.value.code == "no-toolkit"
     with pytest.raises(ToolchainError, match=r"12\.4 was asked for"):
         choose_toolkit([toolkit("13.0.88")], None, Release(12, 4))
 

@@ -46,7 +46,6 @@ def library_of(spec: Kernel, fingerprint: str, context: BuildContext) -> Library
         library_dirs=library_dirs,
         libraries=["tvm_ffi"] if library_dirs else [],
         link_flags=spec.link_flags,
-        depends=[Path(each) for each in spec.dependencies()],
         stable_abi=Release.of(spec.stable_abi) if spec.stable_abi else None,
         limited_api=spec.uses_torch and not spec.needs_one_python,
         kind=_kind(spec),

@@ -1,0 +1,48 @@
+"""The names under which GPUs are sold, such as H100 or RTX 4090, and the target of each."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+
+from kernelwright.data import table
+
+#: An RTX 3060Ti or 4090D has the capability of the card with that number.
+EDITION = re.compile(r"(?<=\d{4})(?:ti|super|d)\b")
+_MOST_WORDS = 4
+#: What nvidia-smi prints around a name.
+_TRIMMINGS = re.compile(
+    r"\b(?:nvidia|geforce|tesla) +|[- ](?:sxm\d?|pcie|nvl|hbm\de?|\d+gb|ti|super|generation)\b",
+    re.IGNORECASE,
+)
+
+
+@functools.cache
+def known_gpus() -> dict[str, tuple[str, str]]:
+    """Return each GPU's name and target, by its name in lower case and without spaces."""
+    gpus = {}
+    for maker in ("nvidia", "amd"):
+        for target, names in table("gpus")[maker].items():
+            for name in names.split(", "):
+                gpus[name.lower().replace(" ", "")] = name, target
+    return gpus
+
+
+def gpu_named(word: str) -> tuple[str, str] | None:
+    """Return the name and the target, such as 9.0 or gfx942, of a GPU that is given as one word."""
+    key = EDITION.sub("", word.lower())
+    return known_gpus().get(key) or known_gpus().get(f"rtx{key}")
+
+
+def with_names_joined(tokens: Sequence[str]) -> list[str]:
+    """Return the words of a list with each GPU's name as one: RTX4090 for GeForce RTX 4090."""
+    words, joined = _TRIMMINGS.sub("", " ".join(tokens)).split(), []
+    while words:
+        length = 1
+        for count in range(2, _MOST_WORDS + 1):
+            if gpu_named("".join(words[:count]).partition("+")[0]):
+                length = count
+        joined.append("".join(words[:length]))
+        del words[:length]
+    return joined
