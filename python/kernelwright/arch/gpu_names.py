@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kernelwright.data import table
 
@@ -13,7 +13,7 @@ EDITION = re.compile(r"(?<=\d{4})(?:ti|super|d)\b")
 _MOST_WORDS = 4
 #: What nvidia-smi prints around a name.
 _TRIMMINGS = re.compile(
-    r"\b(?:nvidia|geforce|tesla) +|[- ](?:sxm\d?|pcie|nvl|hbm\de?|\d+gb|ti|super|generation)\b",
+    r"(?:^|-)(?:nvidia|geforce|tesla|sxm\d?|pcie|nvl|hbm\de?|\d+gb|ti|super|generation)\b",
     re.IGNORECASE,
 )
 
@@ -35,13 +35,19 @@ def gpu_named(word: str) -> tuple[str, str] | None:
     return known_gpus().get(key) or known_gpus().get(f"rtx{key}")
 
 
-def with_names_joined(tokens: Sequence[str]) -> list[str]:
-    """Return the words of a list with each GPU's name as one: RTX4090 for GeForce RTX 4090."""
-    words, joined = _TRIMMINGS.sub("", " ".join(tokens)).split(), []
+def with_names_joined(tokens: Sequence[str], sets: Collection[str] = ()) -> list[str]:
+    """Return the words of a list with each GPU's name as one: RTX4090 for GeForce RTX 4090.
+
+    The names of `sets` stay as they are, even if they look like a100-80gb.
+    """
+    words, joined = [], []
+    for token in tokens:
+        is_set = token.lower().removesuffix("+ptx") in sets
+        words += [token] if is_set else _TRIMMINGS.sub("", token).split()
     while words:
         length = 1
         for count in range(2, _MOST_WORDS + 1):
-            if gpu_named("".join(words[:count]).partition("+")[0]):
+            if gpu_named("".join(words[:count]).lower().removesuffix("+ptx")):
                 length = count
         joined.append("".join(words[:length]))
         del words[:length]

@@ -92,7 +92,7 @@ class ArchRequest:
         self, text: str, origin: str, toolkit: ArchSupport, note: Reporter, inside: tuple[str, ...]
     ) -> ArchSet:
         """Reads one list. In the sets named by `inside`, those names mean the built-in sets."""
-        tokens = with_names_joined(split_tokens(text))
+        tokens = with_names_joined(split_tokens(text), self.named)
         if not tokens:
             raise ArchError(f"{origin} is empty.", 'List archs, such as "8.0 9.0+PTX".')
         archs = ArchSet()

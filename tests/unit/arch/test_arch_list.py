@@ -64,6 +64,7 @@ def test_builtin_set_narrows_visibly_and_keeps_ptx():
 
 
 def test_configured_name_beats_builtin_and_may_extend_it():
+    assert str(read("A100-80GB", named={"a100-80gb": "8.0+PTX"})) == "8.0+PTX"
     assert str(read("Hopper", named={"hopper": "9.0a"})) == "9.0a"
     assert str(read("hopper", named={"hopper": "hopper 8.0"})) == "8.0;9.0+PTX"
 
