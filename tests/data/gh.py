@@ -3,6 +3,7 @@
 Releases and the Pages site are folders under $SERVED. The rest is in $SERVED/github.json.
 """
 
+import hashlib
 import json
 import os
 import shutil
@@ -20,6 +21,13 @@ def answer(content, options):
         subprocess.run(["jq", "-r", query], input=json.dumps(content), text=True, check=True)
 
 
+def described(asset):
+    return {
+        "name": asset.name,
+        "digest": f"sha256:{hashlib.sha256(asset.read_bytes()).hexdigest()}",
+    }
+
+
 def release(state, verb, tag, *options):
     assets = SERVED / os.environ["GH_REPO"] / "releases/download" / tag
     if (tag in state["releases"]) == (verb == "create"):
@@ -28,10 +36,11 @@ def release(state, verb, tag, *options):
         case "create", *_:
             state["releases"][tag] = {"draft": "--draft" in options, "prerelease": False}
         case "view", *_:
-            answer({"assets": [{"name": each.name} for each in assets.glob("*")]}, options)
-        case "upload", file if not (assets / file).exists():
+            answer({"assets": [described(each) for each in assets.glob("*")]}, options)
+        case "upload", *files if not any((assets / file).exists() for file in files):
             assets.mkdir(parents=True, exist_ok=True)
-            shutil.copy(file, assets)
+            for file in files:
+                shutil.copy(file, assets)
         case "download", "--pattern", name, "--output", "-":
             sys.stdout.buffer.write((assets / name).read_bytes())
         case "edit", "--draft=false", *rest:
@@ -58,6 +67,8 @@ def pages(state, *words):
 
 if __name__ == "__main__":
     known = json.loads(STATE.read_text())
+    with (SERVED / "calls").open("a") as calls:
+        print(*sys.argv[1:], file=calls)
     commands = {"release": release, "api": pages, "auth": lambda *words: None}
     commands[sys.argv[1]](known, *sys.argv[2:])
     STATE.write_text(json.dumps(known))

@@ -137,9 +137,9 @@ def test_a_nightly_needs_no_tag_and_names_its_commit(root, cli):
     [
         (lambda root: (root / "csrc/step.h").write_text(""), "Not committed: csrc/step.h"),
         (lambda root: (root / "csrc/new.cu").touch(), "Not committed: csrc/new.cu"),
-        (lambda root: git(root, "tag -d v1.0"), "has no tag"),
+        (lambda root: git(root, "tag -d v1.0"), "Error code: wrong-tag"),
         (lambda root: git(root, "tag -d v1.0", "tag v1.1"), "version is 1.0, but"),
-        (lambda root: shutil.rmtree(root / ".git"), "made from a git commit"),
+        (lambda root: shutil.rmtree(root / ".git"), "Error code: no-commit"),
         (lambda root: (root / "release/notes.txt").touch(), "holds notes.txt"),
     ],
     ids=["changed", "untracked", "no-tag", "other-tag", "no-git", "foreign-file"],
@@ -160,9 +160,12 @@ def fail_on_a_gpu(root):
         (lambda root: shutil.rmtree(root / PART), "cu130-default: it was not built"),
         (lambda root: (root / PART / WHEEL).write_text(""), "has changed since it was verified"),
         (lambda root: edit_json(root / PART / "built.json", source="0"), "from another sdist"),
-        (lambda root: (root / PART).with_name("self-check.json").unlink(), "self-check has not"),
+        (
+            lambda root: (root / PART).with_name("self-check.json").unlink(),
+            "Error code: unchecked-sources",
+        ),
         (fail_on_a_gpu, "failed on L4"),
-        (lambda root: None, "none of these wheels has passed on a GPU"),
+        (lambda root: None, "Error code: no-gpu"),
     ],
     ids=["missing", "changed", "other-sdist", "no-self-check", "failed", "untested"],
 )
@@ -174,7 +177,7 @@ def test_an_incomplete_set_leaves_the_last_release_alone(root, cli, change, mess
 
 def test_parts_of_another_commit_are_refused(root, cli):
     git(root, "commit --allow-empty -m More")
-    assert "is checked out" in cli("release", root, "--step", "build", status=2).stderr
+    assert "Error code: other-commit" in cli("release", root, "--step", "build", status=2).stderr
 
 
 def test_a_wheel_over_the_size_limit_is_named_with_its_archs(root, cli):

@@ -74,7 +74,7 @@ def test_the_record_says_where_each_source_was_checked(released_once):
     ("file", "change", "message"),
     [
         ("self-check.json", lambda check: check["cells"].pop(), ": old/ampere.cu\n"),
-        ("self-check.json", lambda check: check.pop("cells"), "neither compiled plain nor"),
+        ("self-check.json", lambda check: check.pop("cells"), "Error code: unchecked-sources"),
         ("self-check.json", lambda check: check["cells"].append({}), "is damaged"),
         ("cu130-hopper/built.json", lambda built: built.pop("sources"), "an older kernelwright"),
     ],

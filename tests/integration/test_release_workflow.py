@@ -20,11 +20,11 @@ import pytest
 import yaml
 from uv import find_uv_bin
 
+from kernelwright.adopt.init import WORKFLOW_FOLDER
 from kernelwright.cell import TorchSource
 from kernelwright.files import sha256_of, write_atomically
 from kernelwright.provision.python_env import provision_python_env
 from kernelwright.release.assemble import NO_GPU_NOTE
-from kernelwright.release.workflow import FOLDER
 from kernelwright.versions import Release
 
 DRIVER = r"""
@@ -90,7 +90,7 @@ PRETENDS_TO_SEE_A_GPU = """
 import sys
 from kernelwright.cli import main
 from kernelwright.gpu_testing import run_suites
-run_suites._require_working_torch = lambda wheel, interpreter: None
+run_suites._require_working_torch = lambda wheel, python: None
 sys.exit(main())
 """
 
@@ -108,7 +108,7 @@ class Hub:
 
     def __init__(self, folder, repository, address, variables, name="release"):
         self.folder, self.repository = folder, repository
-        self.workflow = yaml.safe_load((repository / FOLDER / f"{name}.yml").read_text())
+        self.workflow = yaml.safe_load((repository / WORKFLOW_FOLDER / f"{name}.yml").read_text())
         self.outputs, self.passed, self.attempt, self.gpu_runner = {}, set(), 0, ""
         self.program("python")
         self.program("kernelwright", "-m", "kernelwright")
@@ -293,7 +293,7 @@ def test_from_a_tag_to_an_install(hub_for, stand_in_gpu, server, tmp_path):
     assert NO_GPU_NOTE in released(tmp_path, "artifacts/release")["notes"]
 
     hub.gpu_runner = "gpu"
-    assert "there is no GPU" in hub.job("test-gpu", status=1, CUDA_VISIBLE_DEVICES="")
+    assert "Error code: no-gpu" in hub.job("test-gpu", status=1, CUDA_VISIBLE_DEVICES="")
     hub.job("test-gpu", **stand_in_gpu)
     for name in ("assemble", "publish"):
         hub.job(name)
@@ -353,6 +353,55 @@ def test_a_release_that_exists_gets_the_files_and_loses_none(hub_for, tmp_path):
     write_atomically(files / "a+cu130.whl", "other bytes")
     assert "has another a+cu130.whl" in hub.job("publish", status=1)
     assert (assets / "v1.0/a+cu130.whl").read_text() == "wheel"
+
+
+def test_the_largest_release_stays_within_githubs_rates(hub_for, tmp_path):
+    hub, calls = hub_for({"kernelwright.toml": FREE_OF_TORCH}), tmp_path / "served/calls"
+    hub.passed.add("assemble")
+    write_atomically(
+        tmp_path / "bin/sleep", f'#!/bin/sh\necho sleep "$1" >> {calls}', executable=True
+    )
+    write_atomically(tmp_path / "artifacts/release/release.json", '{"version": "1.0"}')
+    for number in range(999):
+        (tmp_path / f"artifacts/release/{number}.whl").touch()
+    hub.job("publish")
+    now, uploads = 0, []
+    for words in map(str.split, calls.read_text().splitlines()):
+        now += int(words[1]) if words[0] == "sleep" else 0
+        uploads += [now] * len(words[3:]) if words[1] == "upload" else []
+    assert (
+        len(uploads)
+        == len(os.listdir(tmp_path / "served/team/tiny/releases/download/v1.0"))
+        == 1000
+    )
+    for seconds, most in ((60, 80), (3600, 400)):
+        assert all(
+            later - first >= seconds for first, later in zip(uploads, uploads[most:], strict=False)
+        )
+    assert now < 3 * 3600
+
+    calls.unlink()
+    hub.job("publish")
+    assert len(calls.read_text().splitlines()) == 3
+
+
+#: In the place of `index`. While it first runs, another release pushes the branch.
+OVERTAKEN = """
+import os, pathlib, subprocess
+pathlib.Path("ours").touch()
+if not os.path.exists("../overtaken"):
+    os.mkdir("../overtaken")
+    subprocess.run(["git", "-C", os.environ["ORIGIN"], "branch", "gh-pages"], check=True)
+"""
+
+
+def test_an_index_that_is_overtaken_keeps_both_releases(hub_for, tmp_path):
+    hub = hub_for({"kernelwright.toml": FREE_OF_TORCH})
+    assert "concurrency" not in hub.workflow["jobs"]["index"]
+    hub.passed.add("publish")
+    hub.program("kernelwright", "-c", OVERTAKEN)
+    assert "rejected" in hub.job("index", ORIGIN=str(hub.repository))
+    assert {"ours", "setup.py"} <= set(os.listdir(tmp_path / "served/pages"))
 
 
 def test_a_pull_request_builds_the_ends_of_the_matrix(hub_for):

@@ -18,7 +18,7 @@ from kernelwright.pipeline.dist import Dist
 from kernelwright.provision.lock_file import read_lock
 from kernelwright.record import BuildRecord
 from kernelwright.release import parts
-from kernelwright.release.assemble import require_replaceable
+from kernelwright.release.parts import require_replaceable
 
 RELEASED = Path(__file__).parents[1] / "data/0.1.0"
 

@@ -8,13 +8,13 @@ import sys
 from collections.abc import Sequence
 
 import kernelwright
-from kernelwright.cli import adopt, archs, build, cache, gpu, install, plan, release, verify, warm
+from kernelwright.cli import build, cache, install, plan, release, verify, warm
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 from kernelwright.process import Interrupted, stopping_on_signals
 from kernelwright.reporting import to_stderr
 
-_COMMAND_MODULES = (install, build, plan, archs, verify, gpu, release, adopt, cache, warm)
+_COMMAND_MODULES = (install, build, plan, verify, release, cache, warm)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

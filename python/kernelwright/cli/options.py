@@ -41,18 +41,24 @@ def add_command(
 
 
 def add_project(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("project", nargs="?", type=Path, default=Path(), metavar="DIR")
+    meaning = "the project's folder (default: the current one)"
+    parser.add_argument(
+        "project", nargs="?", type=Path, default=Path(), metavar="DIR", help=meaning
+    )
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings", "These win over the project's own.")
-    group.add_argument("--config", type=Path, metavar="FILE", help="a file like kernelwright.toml")
+    group.add_argument(
+        "--config", type=Path, metavar="FILE", help="more settings, as in kernelwright.toml"
+    )
     group.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="one setting, such as cxx-std=20 or env.FORCE_CUDA=1; can be repeated",
+        help="one setting, such as cxx-std=20 or env.FORCE_CUDA=1, which wins over --config; a key "
+        "that is set again gets every value if it takes a list, and else the last",
     )
 
 
@@ -89,15 +95,17 @@ def add_matrix(parser: argparse.ArgumentParser, *, any_source: bool = False) -> 
         add_source(parser)
     else:
         add_project(parser)
-    axes = parser.add_argument_group("matrix", "Each replaces that axis, and can be repeated.")
+    axes = parser.add_argument_group(
+        "matrix", "An axis that is named here replaces that of the settings. All can be repeated."
+    )
     for name, metavar, meaning in (
         ("--cuda", "V", "CUDA toolkit, such as 13.0"),
         ("--torch", "V", "torch: a version, a range such as '>=2.10', latest or nightly"),
         ("--python", "V", "Python, such as 3.12"),
         ("--archs", "LIST", "one arch set: a name, or a list such as '8.0 9.0+PTX'"),
-        ("--backend", "NAME", "cuda or cpu"),
-        ("--companion", "DIR", "also build this kernel-cache project"),
-        ("--cell", "ID", "only this cell of the matrix"),
+        ("--backend", "NAME", "cuda, or cpu for cells without device code"),
+        ("--companion", "DIR", "also build this project, such as a kernel-cache wheel"),
+        ("--cell", "ID", "only this cell of the matrix, by the id that `plan` shows"),
     ):
         axes.add_argument(name, action="append", default=[], metavar=metavar, help=meaning)
     axes.add_argument(

@@ -1,17 +1,23 @@
-"""Finds built wheels, and prepares an unpacked one for its tests."""
+"""Find built wheels, and tell which of them can be tested on this machine."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+import platform
+from pathlib import Path
 
+from packaging import tags
+
+from kernelwright.arch.sets import ArchSet
 from kernelwright.combine.layout import read_layout
+from kernelwright.combine.serving import build_for
+from kernelwright.compat import applies, gpu_misfit, is_torch, torch_build_needed
+from kernelwright.devices import Device, Driver
 from kernelwright.record import BuildRecord
+from kernelwright.toolchain.torch import TorchInstall
+from kernelwright.versions import Release
 from kernelwright.wheel.archive import Archive, open_wheel
+from kernelwright.wheel.contents import read_contents
 from kernelwright.wheel.description import Description
-
-# find_packages() often ships these by accident, and pytest has to take them from the checkout.
-_SUITE_NAMES = {"test", "tests", "conftest"}
 
 
 class CombinedBuild(Description):
@@ -40,42 +46,69 @@ def title_of(wheel: Description) -> str:
     return wheel.path.name
 
 
-def link_required(
-    wheel: Description, site: Path, import_path: Sequence[str], scratch: Path
-) -> None:
-    """Lets the run paths of an unpacked wheel reach the libraries of its requirements.
-
-    Links are made only below `scratch`. They add no Python file, so they shadow no package.
-    """
-    for library in wheel.record.required_libraries if wheel.record else ():
-        installed = (Path(folder, library.path) for folder in import_path)
-        source = next(filter(Path.is_file, installed), None)
-        place = (site / library.path).parent.resolve()
-        if source is None or not place.is_relative_to(scratch):
-            continue
-        # It finds the libraries beside it through the folder that it was loaded from.
-        place.mkdir(parents=True, exist_ok=True)
-        for sibling in {source, *source.parent.glob("lib*.so*")}:
-            if not (place / sibling.name).exists():
-                (place / sibling.name).symlink_to(sibling)
-
-
-def packages_in(site: Path) -> list[str]:
-    """Lists the outermost packages and modules. A namespace package is shared, so it is entered."""
-    found = set()
-    for file in site.rglob("*"):
-        if file.suffix not in (".py", ".so"):
-            continue
-        path = PurePosixPath(file.relative_to(site))
-        regular = [each for each in path.parents[:-1] if (site / each / "__init__.py").exists()]
-        parts = regular[-1].parts if regular else (*path.parent.parts, path.name.split(".")[0])
-        if all(part.isidentifier() for part in parts) and parts[0] not in _SUITE_NAMES:
-            found.add(".".join(parts))
-    return sorted(found)
-
-
-def is_kernel_cache(wheel: Description) -> bool:
-    """Whether a wheel holds only precompiled kernels for another package."""
+def host_misfit(wheel: Description) -> str | None:
+    """Return why a wheel can't be tested here, whatever the GPU, or None if it can."""
+    if wheel.record is None:
+        return "it has no build record, so kernelwright did not build it"
     tops = {name.partition("/")[0] for name in wheel.member_names}
     packages = [top for top in tops if not top.endswith((".dist-info", ".libs"))]
-    return bool(packages) and all(each.endswith("_kernel_cache") for each in packages)
+    if packages and all(each.endswith("_kernel_cache") for each in packages):
+        return "it is a kernel-cache wheel, which has no tests of its own"
+    platforms = {tag.platform for tag in wheel.tags}
+    if platforms.isdisjoint(["any", *tags.platform_tags()]):
+        return f"it is for {', '.join(sorted(platforms))}, which this machine is not"
+    return None
+
+
+def machine_misfit(wheel: Description, device: Device, driver: Driver) -> str | None:
+    """Return why a wheel can't be tested on this GPU and driver, or None if it can."""
+    if misfit := host_misfit(wheel):
+        return misfit
+    assert wheel.record is not None
+    if wheel.record.backend != "cuda":
+        return f"it is a {wheel.record.backend} build"
+    cuda = Release.of(wheel.record.cuda)
+    archs = ArchSet.from_canonical(wheel.record.archs_served)
+    return gpu_misfit(archs, cuda, device.capability, driver.cuda)
+
+
+def system_misfit(wheel: Description, torch: TorchInstall | None) -> str | None:
+    """Return why the running interpreter and its torch can't test a wheel, or None if they can."""
+    python = platform.python_version()
+    if wheel.tags.isdisjoint(tags.sys_tags()):
+        wanted = ", ".join(sorted({f"{tag.interpreter}-{tag.abi}" for tag in wheel.tags}))
+        return f"it is for {wanted}, and this is Python {python}"
+    if not wheel.requires_python.contains(python, prereleases=True):
+        return f"it needs Python {wheel.requires_python}, and this is {python}"
+    return _torch_misfit(wheel, torch)
+
+
+def _torch_misfit(wheel: Description, torch: TorchInstall | None) -> str | None:
+    record = wheel.record
+    assert record is not None
+    needs = [each for each in wheel.requirements if is_torch(each) and applies(each)]
+    if torch is None:
+        needs_torch = needs or record.torch_abi != "none"
+        return "it needs torch, and this Python has none" if needs_torch else None
+    for need in needs:
+        if not need.specifier.contains(torch.version, prereleases=True):
+            return f"it needs torch{need.specifier}, and this Python has {torch.version}"
+    if record.torch_abi == "none":
+        return None
+    if isinstance(wheel, CombinedBuild):
+        is_taken = (
+            build_for(wheel.builds, torch.version, str(torch.cuda) if torch.cuda else None)
+            == record
+        )
+        return None if is_taken else f"torch {torch.version} does not take this build"
+    if record.backend == "cpu":
+        return None
+    if torch.cuda is None:
+        return f"it needs a CUDA build of torch, which {torch.version} is not"
+    with read_contents(wheel.path) as contents:
+        shares_runtime = contents.shares_runtime
+    cuda, is_tied = Release.of(record.cuda), record.torch_abi == "tied"
+    needed = torch_build_needed(cuda, is_tied=is_tied, shares_runtime=shares_runtime)
+    if needed not in ("CUDA", f"CUDA {torch.cuda.major}"):
+        return f"it needs a torch for {needed}, and this Python's is for {torch.cuda}"
+    return None

@@ -40,13 +40,14 @@ def may_admit_newer(wanted: SpecifierSet) -> bool:
     return True
 
 
-def recent_torches(admitted: SpecifierSet) -> str:
-    """Return a range for the last few releases in `admitted`, or of all if it has none of ours."""
+def torches_to_start_with(admitted: SpecifierSet) -> str:
+    """Return a range of all that a project admits, or of the last few if it names no oldest."""
     versions = list(admitted.filter(known_versions()))
     if not versions:
-        return recent_torches(SpecifierSet())
+        return torches_to_start_with(SpecifierSet())
     releases = sorted({Release(each.major, each.minor) for each in versions})
-    oldest = releases[-_RECENT_RELEASES:][0]
+    names_oldest = any(each.operator not in ("<", "<=", "!=") for each in admitted)
+    oldest = releases[0] if names_oldest else releases[-_RECENT_RELEASES:][0]
     # A lower bound is met by the newest patch of that release, so only the other clauses stay.
     others = sorted(str(each) for each in admitted if each.operator not in (">", ">="))
     return ",".join([f">={oldest}", *others]).replace("===", "==")

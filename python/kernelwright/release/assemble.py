@@ -7,155 +7,120 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from packaging.utils import parse_wheel_filename
-from packaging.version import Version
-
 from kernelwright.cell import Cell
-from kernelwright.config import Config
-from kernelwright.environment import Environment
 from kernelwright.files import read_json, sha256_of, write_atomically, write_json
-from kernelwright.ownership import ForeignFilesError
 from kernelwright.project.combined_wheels import CHANNEL
-from kernelwright.release import coverage, folders, upload_limits
-from kernelwright.release.combining import choose_for_pypi, released_combinations, require_combined
-from kernelwright.release.folders import IGNORE_ALL, RELEASE_FOLDER, SUMS_NAME, foreign_in_release
+from kernelwright.release import coverage, uploads
 from kernelwright.release.parts import (
+    IGNORE_ALL,
+    RELEASE_FOLDER,
+    RELEASE_FORMAT,
+    RELEASE_NAME,
+    SUMS_NAME,
     BuiltWheel,
     CheckedCell,
     IncompleteError,
     Parts,
     Source,
-    is_intact,
-    load,
+    require_replaceable,
 )
 from kernelwright.release.sbom import bill_of_materials
+from kernelwright.release.sdist import some_of
 from kernelwright.release.steps import Steps
+from kernelwright.reporting import say
 from kernelwright.text import size_text, table_text
+from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
-from kernelwright.wheel.relabel import relabel
 
-RELEASE_NAME = folders.RELEASE_NAME
-RELEASE_FORMAT = 1
 NO_GPU_NOTE = "Nothing in this release ran on a GPU."
 
-_SOURCES_SHOWN = 5
 _TEST_FIELDS = ("gpu", "capability", "driver", "torch", "counts")
 
 Json = dict[str, Any]
 
 
-def assemble(steps: Steps, out: Path, *, require_gpu: bool) -> Json:
-    """Write the release to `out`, and return its manifest, the content of release.json.
-
-    `out` is replaced as a whole, or not touched.
-    """
+def assemble(steps: Steps, out: Path, *, require_gpu: bool) -> None:
+    """Write the release to `out`, which is replaced as a whole or not touched."""
     parts, config, source = steps.parts, steps.project.config, steps.source()
-    wheels = _require_all_wheels(parts, [cell.id for cell in steps.cells], source)
+    of_cells = _each_file_once(parts.require_wheels(steps.cells, source))
     checks = _self_checks(parts, source)
-    sources = _source_records(steps.cells, wheels, checks)
-    to_combine = released_combinations(config, steps.cells)
-    # Cells for several Pythons can give one abi3 wheel. The first Python's is kept.
-    joined = [require_combined(each, parts, source) for each in reversed(to_combine)]
-    combined = {each.file: each for each in joined}
-    wheels += [combined[file] for file in sorted(combined)]
+    sources = _source_records(steps.cells, of_cells, checks)
+    combined = _each_file_once(_combined_wheels(steps, source))
+    wheels = [*of_cells, *combined]
     tests = _gpu_tests(parts, wheels, require_gpu)
-    for_pypi = upload_limits.pypi_cells(config, steps.cells) if source.tag else set()
-    env = Environment({"SOURCE_DATE_EPOCH": str(source.moment), **steps.env.variables})
     require_replaceable(out)
     with RELEASE_FOLDER.replacing(out) as folder:
         entries = [_add_wheel(each, parts, folder, source) for each in wheels]
         for entry in entries:
             entry["gpu_tests"] = tests.get(entry["sha256"], [])
             entry["sources"] = sources.get(entry["cell"], [])
+        sdist_entry: Json | None = None
+        pypi: list[Json] = []
+        notes: list[str] = []
         # A nightly's sdist carries the version of a release, so it is not published.
-        sdist = Path(shutil.copy(parts.source / source.file, folder)) if source.tag else None
-        own_wheels = [each for each in wheels if not each.companion]
-        chosen = [folder / each.file for each in own_wheels if each.cell in for_pypi]
-        for_all_torches = [folder / file for file in sorted(combined) if source.tag]
-        chosen, notes = choose_for_pypi(for_all_torches, chosen, config)
-        if not tests:
-            notes.append(NO_GPU_NOTE)
+        if source.tag:
+            sdist = Path(shutil.copy(parts.source / source.file, folder))
+            sdist_entry = _file_entry(sdist)
+            named = uploads.pypi_cells(config, steps.cells)
+            own = [
+                folder / each.file for each in of_cells if each.cell in named and not each.companion
+            ]
+            joined = [folder / each.file for each in combined]
+            chosen, notes = uploads.choose_for_pypi(joined, own, config)
+            for file in [*chosen, sdist] if chosen else []:
+                copy = uploads.copy_for_pypi(
+                    file, folder / "pypi", config, steps.env_at(source.moment)
+                )
+                pypi.append({**_file_entry(copy), "copy_of": file.name})
         manifest = {
             "format": RELEASE_FORMAT,
             **{key: getattr(source, key) for key in ("name", "version", "commit", "tag")},
-            "sdist": _file_entry(sdist) if sdist else None,
+            "sdist": sdist_entry,
             "self_check": _self_check_summary(checks),
             "wheels": entries,
-            "pypi": _add_pypi([*chosen, sdist], config, env) if chosen and sdist else [],
-            "notes": notes,
+            "pypi": pypi,
+            "notes": notes if tests else [*notes, NO_GPU_NOTE],
         }
         write_json(folder / RELEASE_NAME, manifest)
         files = sorted(filter(Path.is_file, folder.iterdir()))
-        write_atomically(
-            folder / SUMS_NAME, "".join(f"{sha256_of(each)}  {each.name}\n" for each in files)
-        )
+        sums = "".join(f"{sha256_of(each)}  {each.name}\n" for each in files)
+        write_atomically(folder / SUMS_NAME, sums)
         write_atomically(folder / ".gitignore", IGNORE_ALL)
-    return manifest
+    _say_summary(manifest, out)
 
 
-def summary(manifest: Json, out: Path) -> str:
-    """Returns the table of wheels and the closing lines that the command prints."""
-    rows = [
-        (
-            each["file"],
-            size_text(each["size"]),
-            ", ".join(sorted({str(test["gpu"]) for test in each["gpu_tests"]})) or "no GPU",
-        )
-        for each in manifest["wheels"]
-    ]
-    lines = [table_text(("wheel", "size", "tested on"), rows), ""]
-    lines.append(f"{manifest['name']} {manifest['version']} is in {out}. Nothing was uploaded.")
+def _say_summary(manifest: Json, out: Path) -> None:
+    rows = []
+    for each in manifest["wheels"]:
+        gpus = sorted({str(test["gpu"]) for test in each["gpu_tests"]})
+        rows.append((each["file"], size_text(each["size"]), ", ".join(gpus) or "no GPU"))
+    say(f"\n{table_text(('wheel', 'size', 'tested on'), rows)}\n")
+    say(f"{manifest['name']} {manifest['version']} is in {out}. Nothing was uploaded.")
     if manifest["pypi"]:
-        lines.append(f"The files for PyPI are in {out / 'pypi'}.")
-    return "\n".join([*lines, *manifest.get("notes", [])])
+        say(f"The files for PyPI are in {out / 'pypi'}.")
+    for note in manifest["notes"]:
+        say(note)
 
 
-def require_replaceable(out: Path) -> None:
-    """Raise ForeignFilesError if `out` holds anything but an earlier release's own files."""
-    if out.is_dir() and (others := foreign_in_release(out)):
-        raise ForeignFilesError(
-            f"{out} holds {others[0]}, which is no part of a release, or has been changed.",
-            RELEASE_FOLDER.advice,
-        )
-    RELEASE_FOLDER.require(out)
+def _each_file_once(wheels: Sequence[BuiltWheel]) -> list[BuiltWheel]:
+    """Cells for several Pythons can give one abi3 wheel. Return the oldest Python's of each."""
+    by_file: dict[str, BuiltWheel] = {}
+    for built in wheels:
+        first = by_file.get(built.file, built)
+        by_file[built.file] = min(first, built, key=lambda each: Release.of(each.record["python"]))
+    return list(by_file.values())
 
 
-def _require_all_wheels(parts: Parts, cell_ids: Sequence[str], source: Source) -> list[BuiltWheel]:
-    """Returns the wheels of all cells, each file once. Raises if a cell lacks a usable one."""
-    wheels: dict[str, BuiltWheel] = {}
-    problems = []
-    for cell_id in cell_ids:
-        built = load(BuiltWheel, parts.note_of(cell_id))
-        if problem := _problem(built, parts.note_of(cell_id).parent, source):
-            problems.append(f"  {cell_id}: {problem}")
-        # Cells for several Pythons can give one abi3 wheel.
-        elif built and wheels.setdefault(built.file, built).sha256 != built.sha256:
-            wheels[built.file] = min(wheels[built.file], built, key=_python)
-    if problems:
-        raise IncompleteError(
-            "\n".join([f"{len(problems)} of {len(cell_ids)} cells are missing:", *problems]),
-            "Nothing was assembled. Run `kernelwright release --step build`.",
-        )
-    return list(wheels.values())
-
-
-def _python(built: BuiltWheel) -> Version:
-    return Version(built.record["python"])
-
-
-def _problem(built: BuiltWheel | None, folder: Path, source: Source) -> str | None:
-    """Returns why a cell's wheel can't be released, or None if it can."""
-    if built is None:
-        return "it was not built"
-    if built.source != source.sha256:
-        return "it was built from another sdist"
-    if not is_intact(folder, built):
-        return f"{built.file} is gone, or has changed since it was verified"
-    if parse_wheel_filename(built.file)[1].public != Version(source.version).public:
-        return f"{built.file} is not of version {source.version}"
-    if built.sources is None:
-        return "an older kernelwright built it, and did not note how each source was compiled"
-    return None
+def _combined_wheels(steps: Steps, source: Source) -> list[BuiltWheel]:
+    wheels = []
+    for combination in steps.combinations:
+        if not (combined := steps.parts.combined(combination, source)):
+            raise IncompleteError(
+                f"{combination.id} is missing, or is not made of the present wheels of its cells.",
+                "Run `kernelwright release --step combine`.",
+            )
+        wheels.append(combined)
+    return wheels
 
 
 def _self_checks(parts: Parts, source: Source) -> list[CheckedCell]:
@@ -164,6 +129,7 @@ def _self_checks(parts: Parts, source: Source) -> list[CheckedCell]:
         raise IncompleteError(
             "The self-check has not passed on this sdist.",
             "Nothing was assembled. Run `kernelwright release --step self-check`.",
+            code="unchecked-sources",
         )
     try:
         return [CheckedCell(**each) for check in passed for each in check.cells]
@@ -186,15 +152,16 @@ def _source_records(
         cell = by_id[built.cell]
         records[built.cell] = coverage.source_records(cell, built, checks)
         if missing := coverage.unchecked_sources(cell, built, checks):
-            shown = ", ".join(missing[:_SOURCES_SHOWN])
-            more = f" ({len(missing)} in all)" if len(missing) > _SOURCES_SHOWN else ""
-            problems.append(f"  {built.cell}, under torch {built.record['torch']}: {shown}{more}")
+            problems.append(
+                f"  {built.cell}, under torch {built.record['torch']}: {some_of(missing)}"
+            )
     if problems:
         heading = "These sources were neither compiled plain nor checked against the plain compile:"
         raise IncompleteError(
             "\n".join([heading, *problems]),
             "Nothing was assembled. Run `kernelwright release --step self-check` where the built "
             "wheels are among the parts.",
+            code="unchecked-sources",
         )
     return records
 
@@ -219,12 +186,14 @@ def _gpu_tests(parts: Parts, wheels: Sequence[BuiltWheel], required: bool) -> di
             raise IncompleteError(
                 f"{files[result['sha256']]} failed on {result.get('gpu')}: {result.get('problem')}",
                 "Nothing was assembled.",
+                code="tests-failed",
             )
         passed.setdefault(result["sha256"], []).append({k: result.get(k) for k in _TEST_FIELDS})
     if required and not passed:
         raise IncompleteError(
             "--require-gpu was given, but none of these wheels has passed on a GPU.",
             "Run `kernelwright release --step test --require-gpu` on a machine that has one.",
+            code="no-gpu",
         )
     return passed
 
@@ -240,8 +209,8 @@ def _results(folder: Path) -> Iterator[Json]:
 
 def _add_wheel(built: BuiltWheel, parts: Parts, folder: Path, source: Source) -> Json:
     """Copy a wheel into the release with its SBOM and metadata, and return its manifest entry."""
-    wheel = Path(shutil.copy(parts.note_of(built.cell).with_name(built.file), folder))
-    upload_limits.require_fit_for_github(wheel)
+    wheel = Path(shutil.copy(parts.path_of(built), folder))
+    uploads.require_fit_for_github(wheel)
     sbom = folder / f"{wheel.name}.cdx.json"
     write_json(sbom, bill_of_materials(wheel, built, source))
     with open_wheel(wheel) as archive:  # an index that links here promises this file
@@ -258,20 +227,6 @@ def _add_wheel(built: BuiltWheel, parts: Parts, folder: Path, source: Source) ->
         "sbom": sbom.name,
         "record": built.record,
     }
-
-
-def _add_pypi(files: Sequence[Path], config: Config, env: Environment) -> list[Json]:
-    """Copy files into pypi/, the wheels without their local version, and return their entries."""
-    entries = []
-    for file in files:
-        (folder := file.with_name("pypi")).mkdir(exist_ok=True)
-        if file.suffix == ".whl" and parse_wheel_filename(file.name)[1].local:
-            copy = relabel(file, Version(parse_wheel_filename(file.name)[1].public), folder, env)
-        else:
-            copy = Path(shutil.copy(file, folder))
-        upload_limits.require_fit_for_pypi(copy, config)
-        entries.append({**_file_entry(copy), "copy_of": file.name})
-    return entries
 
 
 def _file_entry(file: Path) -> Json:

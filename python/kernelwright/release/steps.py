@@ -4,54 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import email
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.utils import canonicalize_name, parse_wheel_filename
-from packaging.version import InvalidVersion, Version
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
 
 from kernelwright.arch.sets import ArchSet
-from kernelwright.cell import Cell
-from kernelwright.compat import labelled
+from kernelwright.cell import Cell, TorchSource
+from kernelwright.compat import cuda_label, labelled
 from kernelwright.environment import Environment
-from kernelwright.errors import BuildError, InputError, KernelwrightError
-from kernelwright.files import locked, read_json, sha256_of, write_atomically, write_json
+from kernelwright.errors import InputError, KernelwrightError, did_you_mean
+from kernelwright.files import locked, read_json, sha256_of, write_json
+from kernelwright.gpu_testing.run_suites import WheelTests
 from kernelwright.launcher.events import Compile
 from kernelwright.launcher.prefix_map import PrefixMap
+from kernelwright.pipeline.combining import combine_and_prove
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.run import Outcome, Run
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.snapshot import Snapshot, take_snapshot
+from kernelwright.project.combined_wheels import CHANNEL, Combination, combinations
 from kernelwright.project.planning import Project
 from kernelwright.provision.home.in_use import using_installs
 from kernelwright.provision.lock_file import active_lock
 from kernelwright.release import coverage, sdist
-from kernelwright.release.combining import combine_parts, combined_part, released_combinations
-from kernelwright.release.commit import clean_commit
-from kernelwright.release.folders import (
+from kernelwright.release.parts import (
     CELL_FOLDER,
-    IGNORE_ALL,
-    SOURCE_FOLDER,
     WHEELS_FOLDER,
     WORK_FOLDER,
-)
-from kernelwright.release.groups import torch_by_torch
-from kernelwright.release.parts import (
     BuiltWheel,
     CheckedCell,
     IncompleteError,
     Parts,
     SelfCheck,
     Source,
-    load,
     save,
 )
-from kernelwright.release.upload_limits import require_verified
+from kernelwright.release.uploads import require_verified
 from kernelwright.reporting import say
 from kernelwright.wheel import source_archive
+from kernelwright.wheel.description import describe_wheel
 from kernelwright.wheel.relabel import relabel
 
 _SDIST_ADVICE = (
@@ -72,44 +67,31 @@ class Steps:
     parts: Parts
     env: Environment
 
-    def make_sdist(self, *, nightly: bool) -> Source:
+    @property
+    def combinations(self) -> list[Combination]:
+        """The combined wheels of the usual arch set. Another set's would have the same name."""
+        wanted = combinations(self.cells) if self.project.config.combine else []
+        return [each for each in wanted if each.channel == CHANNEL]
+
+    def make_sdist(self, *, nightly: bool) -> None:
         """Build the sdist of the clean commit, and put it among the parts."""
         sources = self._snapshot()
-        commit = clean_commit(sources, self.env)
-        if not (nightly or commit.tags):  # before anything is downloaded
-            raise InputError(
-                f"Commit {commit.sha[:12]} has no tag.",
-                "Tag it with the project's version, such as v1.2.0, or pass --nightly.",
-            )
-        run = Run(self.project, Dist(self.parts.work), self._env(commit.moment))
-        with run.entering(self.cells[0]) as space:
-            built = sdist.run_backend(space, self.project)
-            files = source_archive.read(built)
-        name, version = _name_and_version(files)
-        tag = None if nightly else commit.tag_for(version)
-        if added := sdist.left_out(files, self.project, sources):
-            say(f"Added to the sdist: {', '.join(list(added)[:5])} ({len(added)} in all)")
-        released = str(commit.nightly(version) if nightly else version)
-        with SOURCE_FOLDER.replacing(self.parts.source) as folder:
-            write_atomically(folder / ".gitignore", IGNORE_ALL)
-            source_archive.write(folder / built.name, files | added, commit.moment)
-            sha256 = sha256_of(folder / built.name)
-            source = Source(name, released, commit.sha, commit.moment, tag, built.name, sha256)
-            save(folder / "source.json", source)
-        say(f"Built {self.parts.source / built.name}, for {name} {released}")
-        return source
+        commit = sdist.clean_commit(sources, self.env)
+        run = Run(self.project, Dist(self.parts.work), self.env_at(commit.moment))
+        sdist.make_sdist(run, self.cells[0], sources, commit, self.parts.source, nightly=nightly)
 
     def source(self) -> Source:
         """Returns the sdist among the parts, and raises if it is of another commit.
 
         The matrix is read from the checkout, so the two must agree.
         """
-        source, commit = self.parts.read_source(), clean_commit(self._snapshot(), self.env)
+        source, commit = self.parts.read_source(), sdist.clean_commit(self._snapshot(), self.env)
         if source.commit != commit.sha:
             raise InputError(
                 f"The sdist in {self.parts.source} is of commit {source.commit[:12]}, "
                 f"but {commit.sha[:12]} is checked out.",
                 "Run every step on one commit.",
+                code="other-commit",
             )
         return source
 
@@ -131,16 +113,17 @@ class Steps:
 
     def combine(self) -> None:
         """Join the cells' wheels among the parts, if the project asks for a combined wheel."""
-        if wanted := released_combinations(self.project.config, self.cells):
+        if self.combinations:
             source = self.source()
             with self._run_from_sdist(source, "build") as run:
-                for combination in wanted:
-                    combine_parts(run, combination, self.parts, source)
+                for combination in self.combinations:
+                    self._join(combination, source, run)
 
     def self_check(self, cells: Sequence[Cell], group: str | None = None) -> None:
         """Compile as few cells and archs both ways as it takes to cover every source of `cells`."""
         source = self.source()
         checks: list[CheckedCell] = []
+        say("Self-check: compiling the sources the plain way too, to compare the code.")
         try:
             with self._run_from_sdist(source, "self-check", KERNELWRIGHT_SELF_CHECK="1") as run:
                 for cell in cells:
@@ -155,27 +138,55 @@ class Steps:
             source=source.sha256,
             cells=[dataclasses.asdict(each) for each in checks],
         )
-        save(self.parts.self_check_of(group), result)
+        # Each group has a file of its own, so that the results of several machines can be merged.
+        name = f"self-check-{group}.json" if group else "self-check.json"
+        save(self.parts.wheels / name, result)
+        compared = sum(len(each.sources) for each in checks)
+        say(f"Self-check passed. Compiles that equal the plain way's: {compared}.")
 
-    def discard_other_cells(self) -> None:
-        """Remove the wheels of an earlier matrix or sdist, so that they are not tested."""
-        wanted, source = {cell.id for cell in self.cells}, self.parts.read_source()
-        for combination in released_combinations(self.project.config, self.cells):
-            if combined_part(combination, self.parts, source):
-                wanted.add(combination.id)
+    def test(self, *, require_gpu: bool) -> None:
+        """Run `test-gpu` on the parts, once the wheels of an earlier matrix or sdist are gone."""
+        source = self.source()
+        wanted = {cell.id for cell in self.cells if self.parts.built(cell.id, source)}
+        wanted |= {each.id for each in self.combinations if self.parts.combined(each, source)}
         for note in list(self.parts.wheels.glob("*/built.json")):
-            if note.parent.name not in wanted or not self._built(note.parent.name, source):
+            if note.parent.name not in wanted:
                 CELL_FOLDER.remove(note.parent)
+        WheelTests(self.project, self.parts.wheels, self.env).on_gpu(required=require_gpu)
 
-    def _built(self, cell_id: str, source: Source) -> BuiltWheel | None:
-        built = load(BuiltWheel, self.parts.note_of(cell_id))
-        return built if built and built.source == source.sha256 else None
+    def env_at(self, moment: int, **more: str) -> Environment:
+        """Return the environment, with the time that archives give their members."""
+        return Environment({"SOURCE_DATE_EPOCH": str(moment), **self.env.variables, **more})
+
+    def _join(self, combination: Combination, source: Source, run: Run) -> None:
+        cells = self.parts.require_wheels(combination.cells, source)
+        wheels = {each.cell: self.parts.path_of(each) for each in cells}
+        note = self.parts.note_of(combination.id)
+        with CELL_FOLDER.replacing(note.parent) as folder:
+            wheel, report = combine_and_prove(run, combination, wheels, folder)
+            record = describe_wheel(wheel).record
+            assert record is not None
+            toolchain = {tuple(package) for each in cells for package in each.toolchain}
+            combined = dataclasses.replace(
+                cells[-1],
+                cell=combination.id,
+                file=wheel.name,
+                sha256=sha256_of(wheel),
+                archs=str(report.archs),
+                record=record.to_dict(),
+                toolchain=[list(package) for package in sorted(toolchain)],
+                python_packages=sorted({name for each in cells for name in each.python_packages}),
+                locked=all(each.locked for each in cells),
+                sources={},
+                combines={each.cell: each.sha256 for each in cells},
+            )
+            save(folder / note.name, combined)
 
     def _cover(
         self, cell: Cell, earlier: Sequence[CheckedCell], source: Source, run: Run
     ) -> list[CheckedCell]:
         """Check the sources of one cell that the earlier checks left out."""
-        built = self._built(cell.id, source)
+        built = self.parts.built(cell.id, source)
         if built is None or built.sources is None:
             # Its sources aren't known here. If one arch is too few, `assemble` will say so.
             newest = next(coverage.archs_to_try(cell))
@@ -193,6 +204,7 @@ class Steps:
                 "wheel was built from.",
                 "The project must compile the same sources in each build of a cell. Or set "
                 "`fast = false`, so that no source needs a check.",
+                code="unchecked-sources",
             )
         return checks
 
@@ -212,9 +224,6 @@ class Steps:
         self.parts.prepare()
         return take_snapshot(self.project.root, self.project.config.copy, self.parts.work, self.env)
 
-    def _env(self, moment: int, **more: str) -> Environment:
-        return Environment({"SOURCE_DATE_EPOCH": str(moment), **self.env.variables, **more})
-
     @contextlib.contextmanager
     def _run_from_sdist(self, source: Source, purpose: str, **variables: str) -> Iterator[Run]:
         """Unpack the sdist into the work folder, and yield a run that builds cells from it."""
@@ -226,7 +235,7 @@ class Steps:
         # An sdist has no repository, so its setup.py must not find the one around this folder.
         variables["GIT_CEILING_DIRECTORIES"] = str(root.parent)
         variables["KERNELWRIGHT_FULL_TORCH"] = "1"  # the trial load needs more than headers
-        env = self._env(source.moment, **variables)
+        env = self.env_at(source.moment, **variables)
         dist, unpacked = Dist(folder / "dist"), folder / "unpacked"
 
         def note_modes(cell: Cell, space: Workspace) -> None:
@@ -243,56 +252,80 @@ class Steps:
                 WORK_FOLDER.remove_inside(self.parts.work, unpacked)
 
     def _keep(self, cell: Cell, entry: Entry, run: Run, source: Source) -> None:
-        """Put the wheel among the parts. The cell's earlier wheel stays until this one is whole."""
-        note = self.parts.note_of(cell.id)
-        with CELL_FOLDER.replacing(note.parent) as folder:
-            save(folder / note.name, self._copy_into(folder, cell, entry, run, source))
+        """Put the wheel among the parts, a nightly's with its version.
 
-    def _copy_into(
-        self, folder: Path, cell: Cell, entry: Entry, run: Run, source: Source
-    ) -> BuiltWheel:
-        """Copy a cell's wheel into `folder` and describe it. A nightly's gets its version here."""
-        wheel = run.dist.folder / entry.path
-        own, released = parse_wheel_filename(wheel.name)[1], Version(source.version)
-        if source.tag or own.public == released.public:
-            kept = Path(shutil.copy(wheel, folder))
-        else:
-            version = labelled(released, own.local or "")
-            kept = relabel(wheel, version, folder, run.env, [source.name])
-            require_verified(kept)
+        The cell's earlier wheel stays until this one is whole.
+        """
+        wheel, note = run.dist.folder / entry.path, self.parts.note_of(cell.id)
+        name, own, *_ = parse_wheel_filename(wheel.name)
+        released = Version(source.version)
         with using_installs():
             tools = run.tools(cell)
-        return BuiltWheel(
-            cell=cell.id,
-            file=kept.name,
-            sha256=sha256_of(kept),
-            source=source.sha256,
-            archs=entry.archs,
-            companion=parse_wheel_filename(kept.name)[0] != source.name,
-            record=entry.record,
-            toolchain=[list(each) for each in tools.toolchain.packages],
-            python_packages=list(tools.python.packages),
-            locked=active_lock(run.project.root, run.env) is not None,
-            sources=read_json(run.dist.log_of(cell.id, _MODES_SUFFIX)),
-        )
+        with CELL_FOLDER.replacing(note.parent) as folder:
+            if source.tag or own.public == released.public:
+                kept = Path(shutil.copy(wheel, folder))
+            else:
+                version = labelled(released, own.local or "")
+                kept = relabel(wheel, version, folder, run.env, [source.name])
+                require_verified(kept)
+            built = BuiltWheel(
+                cell=cell.id,
+                file=kept.name,
+                sha256=sha256_of(kept),
+                source=source.sha256,
+                archs=entry.archs,
+                companion=name != source.name,
+                record=entry.record,
+                toolchain=[list(each) for each in tools.toolchain.packages],
+                python_packages=list(tools.python.packages),
+                locked=active_lock(run.project.root, run.env) is not None,
+                sources=read_json(run.dist.log_of(cell.id, _MODES_SUFFIX)),
+            )
+            save(folder / note.name, built)
 
 
-def _name_and_version(files: source_archive.Files) -> tuple[str, Version]:
-    """Returns the name and the version in an sdist's PKG-INFO."""
-    metadata = email.message_from_bytes(files.get("PKG-INFO", (b"",))[0])
-    try:
-        return canonicalize_name(metadata["Name"] or ""), Version(metadata["Version"] or "")
-    except InvalidVersion:
-        raise BuildError("The sdist's PKG-INFO names no valid version.") from None
+def groups_of(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
+    """Returns the cells grouped by toolkit and arch set, under names such as cu130-default.
+
+    The cells of a group have the same kernels, whatever their torch and Python. CI gives each
+    group one machine, which compiles them once.
+    """
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        name = cuda_label(cell.cuda)
+        if cell.archs:
+            name += f"-{cell.arch_name or cell.archs.label}"
+        groups.setdefault(name, []).append(cell)
+    return groups
+
+
+def cells_of_group(name: str, cells: Sequence[Cell]) -> list[Cell]:
+    """Returns the cells of a group, or of one toolkit and torch, such as cu130-torch2.11."""
+    groups = groups_of(cells)
+    if name in groups:
+        return groups[name]
+    of_one_torch = [
+        cell for cell in cells if name == f"{cuda_label(cell.cuda)}-torch{cell.torch.release}"
+    ]
+    if not of_one_torch:
+        raise InputError(f"There is no group {name!r}.", did_you_mean(name, groups))
+    return of_one_torch
+
+
+def torch_by_torch(cells: Sequence[Cell]) -> list[list[Cell]]:
+    """Returns the cells in batches with one torch each, so that a disk need hold only one."""
+    batches: dict[TorchSource, list[Cell]] = {}
+    for cell in cells:
+        batches.setdefault(cell.torch, []).append(cell)
+    return list(batches.values())
 
 
 def _require_success(outcomes: Sequence[Outcome], dist: Dist, advice: str = "") -> None:
-    failures = [
-        f"{each.cell.id}: {each.error}\nFull log: {dist.log_of(each.cell.id)}"
-        for each in outcomes
-        if each.error
-    ]
-    if failures:
-        error = KernelwrightError("\n\n".join(failures), advice)
-        error.exit_status = max(each.error.exit_status for each in outcomes if each.error)
+    """Raise one error for all cells that failed, with the status and code of the gravest."""
+    errors = {each.cell.id: each.error for each in outcomes if each.error}
+    if errors:
+        texts = [f"{name}: {each}\nFull log: {dist.log_of(name)}" for name, each in errors.items()]
+        gravest = max(errors.values(), key=lambda each: each.exit_status)
+        error = KernelwrightError("\n\n".join(texts), advice, code=gravest.code)
+        error.exit_status = gravest.exit_status
         raise error

@@ -1,6 +1,5 @@
 """A combined wheel in dist/, in an index, under test-gpu and on its way to PyPI."""
 
-import argparse
 import json
 import os
 import sys
@@ -12,10 +11,12 @@ from kernelwright.config import Config
 from kernelwright.devices import Device, Driver, Gpus
 from kernelwright.environment import Environment
 from kernelwright.files import sha256_of
-from kernelwright.gpu_testing import add_arguments, run_gpu_tests, run_suites
+from kernelwright.gpu_testing import run_suites
 from kernelwright.pipeline.dist import CombinedEntry, Dist
-from kernelwright.release.combining import choose_for_pypi
+from kernelwright.project.planning import Project
 from kernelwright.release.index import add_to_index
+from kernelwright.release.uploads import choose_for_pypi
+from kernelwright.reporting import reporting_to
 from kernelwright.versions import Release
 from kernelwright.wheel.description import describe_wheel
 
@@ -97,21 +98,21 @@ def test_pip_installs_it_from_the_root(dist, tmp_path, shop):
     assert shop.run(tmp_path / "installed", code, "2.14.0", "13.0") == "14"
 
 
-def test_test_gpu_runs_the_build_that_this_torch_takes(dist, tmp_path, monkeypatch, capsys):
+def test_test_gpu_runs_the_build_that_this_torch_takes(dist, tmp_path, monkeypatch):
     gpus = Gpus([Device(0, "H100", (9, 0))], Driver(Release(13, 0), "580.1"))
     monkeypatch.setattr(run_suites, "find_gpus", lambda env: gpus)
     files = {f"site/torch/{name}": text for name, text in TORCH.items()}
     for name, text in {**files, "project/test_it.py": SUITE}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    parser = argparse.ArgumentParser()
-    add_arguments(parser)
-    options = parser.parse_args(["--system", "--wheels", str(dist.folder / "combined")])
+    (tmp_path / "project/setup.py").touch()
     env = Environment({"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path / "site")})
-    outcome = run_gpu_tests(tmp_path / "project", options, test_args=(), test_requires=(), env=env)
-    assert [each.counts["passed"] for each in outcome.results] == [1]
-    said = capsys.readouterr().out
-    assert "[cu130.torch2.14]: torch 2.11.0+cu130 does not take this build" in said
+    project, said = Project.at(tmp_path / "project"), []
+    with reporting_to(said.append):
+        run_suites.WheelTests(project, dist.folder / "combined", env, True).on_gpu(required=True)
+    results = json.loads((dist.folder / "combined/gpu-tests.json").read_text())["results"]
+    assert [each["counts"]["passed"] for each in results] == [1]
+    assert "[cu130.torch2.14]: torch 2.11.0+cu130 does not take this build" in said[-1]
 
 
 def test_pypi_gets_a_pinned_wheel_only_with_a_note(cells, wheel):

@@ -8,7 +8,8 @@ import zipfile
 import pytest
 
 from kernelwright import process
-from kernelwright.gpu_testing.wheels import find_wheels, link_required
+from kernelwright.gpu_testing.suite import link_required
+from kernelwright.gpu_testing.wheels import find_wheels
 from kernelwright.reporting import reporting_to
 from kernelwright.verify.gpus import read_gpu
 from kernelwright.verify.judge import Expectations, verify

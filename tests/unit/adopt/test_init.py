@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from kernelwright.cli import main
@@ -19,6 +21,26 @@ def test_init_writes_the_switches_that_a_project_needs(tmp_path):
     assert (config.arch_flags, config.cxx_std) == ("override", 17)
     assert list(config.build_requires) == ["psutil"]
     assert '"kernelwright @ ' in (tmp_path / "noxfile.py").read_text()
+
+
+@pytest.mark.parametrize(("own", "oldest"), [(">=2.0", "2.6"), (">2.8.9", "2.9"), ("~=2.7", "2.7")])
+def test_init_serves_each_torch_that_the_project_admits(tmp_path, capsys, monkeypatch, own, oldest):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    (tmp_path / "setup.py").write_text(f"{SCRIPT}setup(install_requires=['torch{own}'])")
+    assert main(["init", str(tmp_path)]) == 0
+    assert Project.at(tmp_path).config.combine
+    capsys.readouterr()
+    assert main(["plan", str(tmp_path), "--json", "--python=3.12"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["cells"][0]["torch"].startswith(f"{oldest}.")
+    assert plan["dropped"] == []
+
+
+def test_init_combines_nothing_where_one_wheel_serves_every_torch(tmp_path):
+    script = "from kernelwright import SharedLibrary, setup\n"
+    (tmp_path / "setup.py").write_text(f"{script}setup(ext_modules=[SharedLibrary('a', ['a.cu'])])")
+    assert main(["init", str(tmp_path)]) == 0
+    assert not Project.at(tmp_path).config.combine
 
 
 def test_init_overwrites_nothing(tmp_path, capsys):

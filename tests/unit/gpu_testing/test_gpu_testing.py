@@ -1,6 +1,6 @@
 """test-gpu with a pretend GPU and torch, and real wheels and pytest."""
 
-import argparse
+import contextlib
 import hashlib
 import json
 import os
@@ -13,15 +13,18 @@ from types import SimpleNamespace
 import pytest
 
 from kernelwright.cell import TorchSource
+from kernelwright.cli import main
 from kernelwright.devices import Device, Driver, Gpus
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, KernelwrightError
-from kernelwright.gpu_testing import add_arguments, run_gpu_tests, run_suites
-from kernelwright.gpu_testing.suite_python import Torch
-from kernelwright.gpu_testing.wheel_fit import machine_misfit, system_misfit
-from kernelwright.gpu_testing.wheels import find_wheels, packages_in
+from kernelwright.files import read_json
+from kernelwright.gpu_testing import run_suites
+from kernelwright.gpu_testing.suite import packages_in
+from kernelwright.gpu_testing.wheels import find_wheels, machine_misfit, system_misfit
+from kernelwright.project.planning import Project
 from kernelwright.record import BuildRecord
 from kernelwright.reporting import reporting_to
+from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
 
@@ -77,43 +80,48 @@ def said():
 
 @pytest.fixture
 def gate(project, said):
-    def call(*words, test_args=(), entry_points=False, run=run_gpu_tests, **more):
-        parser = argparse.ArgumentParser()
-        add_arguments(parser)
+    def call(*arguments, settings="", folder="dist", system=True, gpu=True, entry_points=False):
+        write(project, {"setup.py": "", "kernelwright.toml": settings})
         variables = {"PATH": os.environ["PATH"], "PYTHONPATH": str(project.parent / "site")}
         if not entry_points:
             variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        return run(
-            project,
-            parser.parse_args(words),
-            test_args=test_args,
-            test_requires=["einops"],
-            env=Environment(variables),
-            **more,
-        )
+        env = Environment(variables)
+        tests = run_suites.WheelTests(Project.at(project), project / folder, env, system, arguments)
+        if not gpu:
+            return tests.without_gpu()
+        tests.on_gpu(required=True)
+        return (read_json(project / folder / "gpu-tests.json") or {}).get("results")
 
     return call
 
 
-def test_no_gpu_skips_before_looking_for_wheels(gate, monkeypatch):
+@contextlib.contextmanager
+def failing(code):
+    with pytest.raises(KernelwrightError) as caught:
+        yield caught
+    assert caught.value.code == code
+
+
+def test_no_gpu_skips_before_looking_for_wheels(gate, project, monkeypatch, said):
     monkeypatch.setattr(run_suites, "find_gpus", lambda env: Gpus([], None, "no driver"))
-    assert gate() == ("no GPU: no driver", [])
-    with pytest.raises(KernelwrightError, match="there is no GPU: no driver"):
-        gate("--require-gpu")
+    with failing("no-gpu"):
+        gate()
+    assert main(["test-gpu", "--project", str(project)]) == 0
+    assert said == ["Skipped: no GPU: no driver."]
 
 
 def test_missing_and_damaged_wheels_are_named(gate, project):
-    with pytest.raises(InputError, match=r"no wheel under .*dist"):
-        gate("--system")
+    with failing("no-wheels"):
+        gate()
     write(project, {"dist/demo-1-py3-none-any.whl": "cut short"})
     with pytest.raises(InputError, match=r"any\.whl is not a usable wheel"):
-        gate("--system")
+        gate()
 
 
 def test_fails_if_no_wheel_fits(gate, project):
     make_wheel(project / "dist", archs="8.0")
-    with pytest.raises(KernelwrightError, match=r"No wheel fits H100.*\n.*has code for 8\.0"):
-        gate("--system")
+    with pytest.raises(KernelwrightError, match=r"H100.*\n.*has code for 8\.0"):
+        gate()
 
 
 def test_every_wheel_that_fits_is_tested_and_recorded(gate, project, said):
@@ -121,8 +129,8 @@ def test_every_wheel_that_fits_is_tested_and_recorded(gate, project, said):
     make_wheel(dist, "bad", files={"demo.py": "ORIGIN = 'a broken wheel'"})
     good = make_wheel(dist, "good")
     make_wheel(dist, "old", archs="7.5")
-    with pytest.raises(KernelwrightError, match=r"1 of 2 wheels failed on the GPU: demo-1.0\+bad"):
-        gate("--system", "--wheels", str(dist))
+    with pytest.raises(KernelwrightError, match=r"1 of 2 wheels failed: demo-1.0\+bad"):
+        gate(folder=dist)
 
     assert [line.split(" demo")[0].strip() for line in said[-3:]] == ["FAILED", "passed", "not run"]
     stored = json.loads((dist / "gpu-tests.json").read_text())
@@ -146,7 +154,7 @@ def test_results_from_other_gpus_stay_while_their_wheel_does(gate, project):
     runs = [(digest, "A100"), (digest, "H100"), ("rebuilt since", "L4")]
     earlier = [{"sha256": sha, "gpu": gpu, "torch": "2.11.0+cu130"} for sha, gpu in runs]
     write(project, {"dist/gpu-tests.json": json.dumps({"format": 1, "results": earlier})})
-    gate("--system")
+    gate()
     stored = json.loads((project / "dist/gpu-tests.json").read_text())["results"]
     assert [(each["gpu"], each.get("passed")) for each in stored] == [
         ("A100", None),
@@ -157,7 +165,7 @@ def test_results_from_other_gpus_stay_while_their_wheel_does(gate, project):
 def test_passes_where_results_cannot_be_written(gate, project, said):
     make_wheel(project / "dist")
     (project / "dist/gpu-tests.json").mkdir()
-    assert gate("--system").results[0].passed
+    gate()
     assert "not recorded" in said[-1]
 
 
@@ -190,7 +198,7 @@ def test_it():
 def test_the_checkout_never_shadows_the_wheel(gate, project, files):
     make_wheel(project / "dist", files={"demo/__init__.py": "ORIGIN = 'wheel'", "tests/a.py": ""})
     write(project, files)
-    assert gate("--system").results[0].counts["on_gpu"] == 1
+    assert gate()[0]["counts"]["on_gpu"] == 1
 
 
 @pytest.mark.parametrize("arguments", [[], ["-n", "1"]], ids=["alone", "xdist"])
@@ -204,7 +212,7 @@ def test_a_wheel_that_is_itself_a_pytest_plugin(gate, project, arguments):
         "demo-1.0.dist-info/RECORD": "demo/__init__.py,,\ndemo/plugin.py,,\n",
     }
     make_wheel(project / "dist", files=files)
-    assert gate("--system", "--", *arguments, entry_points=True).results[0].passed
+    assert gate(*arguments, entry_points=True)[0]["passed"]
 
 
 BY_PATH = """
@@ -228,8 +236,8 @@ def test_it(): pass
 def test_a_run_that_proves_nothing_fails(gate, project, said, test, problem):
     make_wheel(project / "dist")
     write(project, {"tests/test_it.py": test})
-    with pytest.raises(KernelwrightError, match="1 of 1 wheels failed"):
-        gate("--system")
+    with failing("tests-failed"):
+        gate()
     assert problem in said[-1]
 
 
@@ -237,15 +245,15 @@ def test_a_torch_that_cannot_use_the_gpu_fails(gate, project, said):
     make_wheel(project / "dist")
     write(project, {"../site/torch.py": FAKE_TORCH.format(False)})
     with pytest.raises(KernelwrightError):
-        gate("--system")
+        gate()
     assert "can't use the GPU" in said[-1]
 
 
 def test_arguments_reach_pytest(gate, project):
     make_wheel(project / "dist")
     write(project, {"more/test_more.py": FROM_WHEEL + "def test_bad(): assert False"})
-    outcome = gate("--system", "--", "-k", "not bad", test_args=["more"])
-    assert outcome.results[0].counts["passed"] == 1
+    outcome = gate("-k", "not bad", settings='test-args = ["more"]')
+    assert outcome[0]["counts"]["passed"] == 1
 
 
 MARKED = """
@@ -263,7 +271,7 @@ def test_without_a_gpu_every_wheel_runs_and_gpu_tests_are_counted(gate, project,
     make_wheel(project / "dist", "old", archs="7.5")
     make_wheel(project / "dist", "win", tag="py3-none-win_amd64")
     write(project, {"tests/test_marked.py": MARKED})
-    gate("--system", run=run_suites.run_wheel_tests)
+    gate(gpu=False)
     for line in said[-3:-1]:
         assert line.endswith(": 2 passed, 2 skipped (1 for a GPU)")
     assert said[-1].startswith("not run demo-1.0+win")
@@ -282,20 +290,44 @@ def test_without_a_gpu_every_wheel_runs_and_gpu_tests_are_counted(gate, project,
 def test_without_a_gpu_a_wheel_can_fail(gate, project, said, test, problem):
     make_wheel(project / "dist")
     write(project, {"tests/test_it.py": test})
-    with pytest.raises(KernelwrightError, match="1 of 1 wheels failed"):
-        gate("--system", run=run_suites.run_wheel_tests)
+    with failing("tests-failed"):
+        gate(gpu=False)
     assert problem in said[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu"), [("conftest.py", False), ("tests/test_it.py", False), ("conftest.py", True)]
+)
+def test_a_missing_test_dependency_is_named_with_its_setting(gate, project, name, gpu):
+    make_wheel(project / "dist")
+    write(project, {name: "import demo, no_such_helper"})
+    with failing("missing-test-requirement") as caught:
+        gate(gpu=gpu)
+    advice = caught.value.advice
+    assert "no_such_helper" in advice and "test-requires" in advice and "mark" not in advice
+
+
+def test_the_wheels_own_commands_are_on_the_path(gate, project, said):
+    files = {
+        "demo/__init__.py": "import sys\ndef main(): print('wheel', *sys.argv[1:])",
+        "demo-1.0.dist-info/entry_points.txt": "[console_scripts]\ndemo-tool = demo:main",
+    }
+    make_wheel(project / "dist", files=files)
+    test = "def test_it(): assert subprocess.check_output(['demo-tool', 'a']) == b'wheel a\\n'"
+    write(project, {"tests/test_it.py": f"import subprocess\n{test}"})
+    gate(gpu=False)
+    assert said[-1].startswith("passed")
 
 
 def test_a_suite_that_skips_itself_whole_is_not_called_passed(gate, project, said):
     make_wheel(project / "dist")
     write(project, {"tests/test_it.py": "import pytest\npytest.skip(allow_module_level=True)"})
-    gate("--system", run=run_suites.run_wheel_tests)
+    gate(gpu=False)
     assert said[-1].startswith("skipped demo")
 
 
 def test_system_mode_needs_none_of_the_build_tools():
-    script = "import sys, kernelwright.gpu_testing; print(*sys.modules)"
+    script = "import sys, kernelwright.gpu_testing.run_suites; print(*sys.modules)"
     variables = {"PYTHONPATH": str(Path(run_suites.__file__).parents[2])}
     loaded = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
     tools = {"elftools", "filelock", "psutil", "rattler", "rich", "setuptools", "uv", "wheel"}
@@ -314,7 +346,8 @@ def test_provisions_what_the_wheel_was_built_with(gate, project, monkeypatch):
     make_wheel(project / "dist", "a", metadata=needs, torch_abi="none")
     make_wheel(project / "dist", "b", metadata=needs, torch_abi="none")
     nightly = TorchSource("2.11.0", index="nightly")
-    assert len(gate(torch_sources={"b": nightly}).results) == 2
+    monkeypatch.setattr(run_suites.WheelTests, "_torch_sources", {"b": nightly})
+    assert len(gate(settings='test-requires = ["einops"]', system=False)) == 2
     assert asked == [
         ((3, 12), torch, (13, 0), ["pytest", "numpy>=2", "einops"])
         for torch in (TorchSource("2.11.0"), nightly)
@@ -342,7 +375,7 @@ def test_fit_to_the_machine(tmp_path, wheel, reason):
     assert reason in misfit if reason else misfit is None
 
 
-CU130 = Torch("2.11.0+cu130", "13.0", True)
+CU130 = TorchInstall(Path(), "2.11.0+cu130", Release(13, 0), None, True)
 
 
 @pytest.mark.parametrize(
@@ -355,7 +388,7 @@ CU130 = Torch("2.11.0+cu130", "13.0", True)
         ({"metadata": "Requires-Dist: torch<2; extra == 'old'"}, CU130, None),
         ({"metadata": "Requires-Python: <3.9"}, CU130, "needs Python <3.9"),
         ({"tag": "cp38-cp38-any"}, CU130, "it is for cp38-cp38"),
-        ({}, Torch("2.11.0+cpu", None, False), "needs a CUDA build"),
+        ({}, TorchInstall(Path(), "2.11.0+cpu", None, None, True), "needs a CUDA build"),
         ({}, None, "this Python has none"),
         ({"torch_abi": "none", "metadata": ""}, None, None),
     ],

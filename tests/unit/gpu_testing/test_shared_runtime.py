@@ -2,13 +2,15 @@
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from kernelwright.environment import Environment
-from kernelwright.gpu_testing.suite_python import Torch
-from kernelwright.gpu_testing.wheel_fit import system_misfit
+from kernelwright.gpu_testing.wheels import system_misfit
 from kernelwright.record import BuildRecord
+from kernelwright.toolchain.torch import TorchInstall
+from kernelwright.versions import Release
 from kernelwright.wheel.archive import Member, file_member, pack
 from kernelwright.wheel.description import describe_wheel
 
@@ -25,6 +27,9 @@ def test_a_shared_runtime_needs_a_torch_of_its_major(tmp_path, is_bundled):
         members[f"demo/{name}"] = file_member(tmp_path / name)
     wheel = describe_wheel(pack(tmp_path / "demo-1-py3-none-any.whl", members, Environment({})))
 
-    assert system_misfit(wheel, Torch("2.11.0+cu128", "12.8", True)) is None
-    misfit = system_misfit(wheel, Torch("2.11.0+cu130", "13.0", True))
+    assert (
+        system_misfit(wheel, TorchInstall(Path(), "2.11.0+cu128", Release(12, 8), None, True))
+        is None
+    )
+    misfit = system_misfit(wheel, TorchInstall(Path(), "2.11.0+cu130", Release(13, 0), None, True))
     assert misfit is None if is_bundled else "needs a torch for CUDA 12" in misfit

@@ -17,6 +17,7 @@ def plan(tmp_path, monkeypatch, capsys):
 
     def planned(home, *options):
         monkeypatch.setenv("KERNELWRIGHT_HOME", str(home))
+        capsys.readouterr()
         assert main(["plan", str(tmp_path), "--json", *options]) == 0
         return json.loads(capsys.readouterr().out)
 

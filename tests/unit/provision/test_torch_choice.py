@@ -211,7 +211,7 @@ def test_a_torch_outside_the_projects_own_range_is_named(plan, root, files):
 @pytest.mark.parametrize(
     ("own", "written", "is_outside"),
     [
-        (">=2.4,<2.12", ">=2.8,<2.12", False),
+        (">=2.4,<2.12", ">=2.6,<2.12", False),
         ("==2.9.0", ">=2.9,==2.9.0", False),
         ("<2", None, True),
     ],

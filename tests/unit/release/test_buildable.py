@@ -4,9 +4,9 @@ import pytest
 
 from kernelwright.cli import main
 from kernelwright.errors import ConfigError
-from kernelwright.release.buildable import require_buildable
+from kernelwright.release.own_requirement import own_requirement, require_buildable
 
-OURS = "kernelwright @ git+https://example.org/kernelwright"
+OURS = own_requirement()
 ON_OUR_API = "from kernelwright import setup\n"
 GUARDED = "try:\n    import kernelwright\nexcept ImportError:\n    "
 OTHERS_ONLY = '[build-system]\nrequires = ["setuptools", "kernelwright-extras"]\n'
@@ -17,7 +17,7 @@ def check(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
-    require_buildable(root, lambda: OURS)
+    require_buildable(root)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,7 @@ def check(root, files):
 def test_it_is_refused_with_the_requirement(tmp_path, files, cause):
     with pytest.raises(ConfigError, match=cause) as caught:
         check(tmp_path, files)
+    assert caught.value.code == "unbuildable-sdist"
     assert f'"{OURS}"' in caught.value.advice
 
 
@@ -55,4 +56,4 @@ def test_the_advice_is_the_cure(tmp_path, capsys):
     lines = capsys.readouterr().err.split("\n\n")[1]
     (tmp_path / "pyproject.toml").write_text(lines)
     assert main(["release", str(tmp_path)]) == 2
-    assert "made from a git commit" in capsys.readouterr().err
+    assert "Error code: no-commit" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import pytest
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell, TorchSource
 from kernelwright.errors import InputError
-from kernelwright.release.groups import cells_of_group, groups_of, torch_by_torch
+from kernelwright.release.steps import cells_of_group, groups_of, torch_by_torch
 from kernelwright.versions import Release
 
 CELLS = [

@@ -7,6 +7,8 @@ import os
 import re
 import shutil
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 import pytest
@@ -16,6 +18,7 @@ from kernelwright.environment import Environment
 from kernelwright.files import sha256_of
 from kernelwright.pipeline.dist import Dist
 from kernelwright.record import RECORD_NAME, BuildRecord
+from kernelwright.release.index import add_to_index
 from kernelwright.release.index.catalogue import CATALOGUE_NAME
 from kernelwright.wheel.archive import Member, pack
 
@@ -84,12 +87,34 @@ def test_a_release_keeps_the_earlier_ones_whose_files_lie_elsewhere(dist, site):
     assert page["files"][1]["url"].startswith("https://example.org/v1.9/my_ops-1.9%2Bcu130-")
 
 
+def test_runs_at_once_list_every_wheel(dist, site):
+    folders, start = [dist(f"1.{minor}") for minor in range(6)], threading.Barrier(6)
+
+    def add(folder):
+        start.wait()
+        add_to_index(folder, site, None, replace=False)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(add, folders))
+    assert len(json.loads((site / CATALOGUE_NAME).read_text())["wheels"]) == 18
+    for label, *_ in VARIANTS:
+        assert (site / label / "my-ops/index.html").read_text().count("<a ") == 6
+
+
+def test_a_page_that_was_edited_is_kept_beside_the_new_one(dist, site):
+    index(dist("1.0"), site)
+    (site / "index.html").write_text("mine")
+    assert index(dist("1.1"), site) == 0
+    assert [each.read_text() for each in site.rglob("*.edited-*")] == ["mine"]
+    assert "1.1+cu130" in (site / "index.html").read_text()
+
+
 def test_a_published_wheel_is_replaced_only_on_request(dist, site, capsys):
     same, changed = dist(), dist(python=">=3.11")
     index(same, site)
     before = snapshot(site)
     assert (index(same, site), index(changed, site)) == (0, 2)
-    assert "already lists another" in capsys.readouterr().err
+    assert "Error code: already-published" in capsys.readouterr().err
     assert snapshot(site) == before
     assert index(changed, site, "--replace") == 0
     assert "&gt;=3.11" in (site / "cu130/my-ops/index.html").read_text()
@@ -118,7 +143,7 @@ def test_a_wrong_base_url_is_refused(dist, site, url):
 
 def test_a_folder_without_verified_wheels_is_refused(tmp_path, site, capsys):
     assert index(tmp_path / "nowhere", site) == 2
-    assert "lists a wheel" in capsys.readouterr().err
+    assert "Error code: no-wheels" in capsys.readouterr().err
 
 
 def test_metadata_stays_text(dist, site):

@@ -6,9 +6,7 @@ import pytest
 
 from kernelwright.files import sha256_of, write_atomically
 from kernelwright.ownership import ForeignFilesError, files_in
-from kernelwright.release.assemble import require_replaceable
-from kernelwright.release.folders import RELEASE_FOLDER, SOURCE_FOLDER
-from kernelwright.release.parts import Parts
+from kernelwright.release.parts import RELEASE_FOLDER, SOURCE_FOLDER, Parts, require_replaceable
 
 
 def write(folder, files):
@@ -89,9 +87,6 @@ def test_parts_without_markers_are_taken_up(tmp_path):
         "wheels/cu130/a.whl": "wheel",
         "wheels/self-check.json": {"cell": "cu130"},
         "wheels/gpu-tests.json": {"results": []},
-        "work/.gitignore": "*\n",
-        "work/build/lock": "",
-        "work/build/dist/logs/cu130.log": "",
     }
     write(tmp_path, files)
     before = contents(tmp_path)

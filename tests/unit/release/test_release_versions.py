@@ -4,7 +4,7 @@ import pytest
 from packaging.version import Version
 
 from kernelwright.errors import InputError
-from kernelwright.release.commit import Commit
+from kernelwright.release.sdist import Commit
 
 SHA = "0123456789abcdef" * 2 + "01234567"
 

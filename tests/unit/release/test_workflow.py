@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from kernelwright.adopt.init import WORKFLOW_FOLDER, workflow_text
 from kernelwright.cli import main
-from kernelwright.release.workflow import FOLDER, workflow_text
 from kernelwright.versions import Release
 
-WORKFLOW_PATH = f"{FOLDER}/release.yml"
+WORKFLOW_PATH = f"{WORKFLOW_FOLDER}/release.yml"
 OURS = Path(__file__).parents[3] / WORKFLOW_PATH
 
 
@@ -33,7 +33,7 @@ def test_our_workflows_and_those_that_init_writes_pass(linter, tmp_path):
         pytest.skip(f"needs {linter[0]}, which `nox -s test` installs")
     assert program, f"{linter[0]} is not installed"
     assert init(tmp_path, "ops") == 0
-    workflows = [*OURS.parent.glob("*.yml"), *(tmp_path / FOLDER).iterdir()]
+    workflows = [*OURS.parent.glob("*.yml"), *(tmp_path / WORKFLOW_FOLDER).iterdir()]
     done = subprocess.run([program, *linter[1:], *workflows], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -49,6 +49,26 @@ def test_publishing_waits_for_every_other_job():
     assert before("publish") == jobs.keys() - {"publish", "index"}
 
 
+def test_the_caps_leave_room_for_wheels_on_a_hosted_runner():
+    variables = yaml.safe_load(OURS.read_text())["env"]
+    caps = [variables[f"KERNELWRIGHT_{name}_SIZE"] for name in ("HOME", "CACHE")]
+    assert sum(int(cap.removesuffix("G")) << 30 for cap in caps) < 13 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("sets", "ref_type", "status"), [(332, "tag", 0), (333, "tag", 2), (333, "", 0)]
+)
+def test_more_files_than_github_takes_are_refused_while_planning(
+    tmp_path, monkeypatch, capsys, sets, ref_type, status
+):
+    (tmp_path / "setup.py").touch()
+    archs = "".join(f'set{number} = "9.0"\n' for number in range(sets))
+    (tmp_path / "kernelwright.toml").write_text(f"[archs]\n{archs}")
+    monkeypatch.setenv("GITHUB_REF_TYPE", ref_type)
+    assert main(["release", str(tmp_path), "--list-groups"]) == status
+    assert ("Error code: upload-limit" in capsys.readouterr().err) == bool(status)
+
+
 def test_the_folder_of_a_project_stays_text(tmp_path):
     name = '-a "b": #@upload@ $(c) é'
     assert init(tmp_path, name) == 0
@@ -61,7 +81,10 @@ def test_a_folder_that_github_would_evaluate_is_refused(tmp_path):
 
 
 def test_the_projects_own_workflows_are_kept_and_ours_get_other_names(tmp_path):
-    folder, own = tmp_path / FOLDER, {"release", "pull-request", "kernelwright-pull-request"}
+    folder, own = (
+        tmp_path / WORKFLOW_FOLDER,
+        {"release", "pull-request", "kernelwright-pull-request"},
+    )
     folder.mkdir(parents=True)
     for name in own:
         (folder / f"{name}.yml").write_text("mine")

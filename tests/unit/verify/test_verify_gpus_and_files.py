@@ -9,8 +9,7 @@ import pytest
 from kernelwright.arch.sets import TEGRA, ArchSet
 from kernelwright.cli import main
 from kernelwright.devices import Device, Driver
-from kernelwright.gpu_testing.wheel_fit import machine_misfit
-from kernelwright.gpu_testing.wheels import find_wheels
+from kernelwright.gpu_testing.wheels import find_wheels, machine_misfit
 from kernelwright.record import BuildRecord
 from kernelwright.verify.gpus import read_driver, read_gpu
 from kernelwright.verify.judge import Expectations, verify

@@ -1,24 +1,46 @@
-"""Refuse an sdist that builds only in a cell, which provides kernelwright unasked."""
+"""How other projects require this copy of kernelwright, which is on no package index."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
+import importlib.metadata
+import json
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from kernelwright.errors import ConfigError
+import kernelwright
+from kernelwright.errors import ConfigError, InputError
 from kernelwright.project.declared import build_system, requires_kernelwright
 from kernelwright.project.setup_script import read_setup_script
 
 _NAME = "kernelwright"
 
 
-def require_buildable(root: Path, own_requirement: Callable[[], str]) -> None:
+def own_requirement() -> str:
+    """Return a requirement, by path or URL, for the running copy of kernelwright."""
+    site = Path(kernelwright.__file__).resolve().parents[1]
+    if site.name == "python" and site.with_name("pyproject.toml").is_file():
+        return f"{_NAME} @ {site.parent.as_uri()}"
+    for found in importlib.metadata.distributions(name=_NAME, path=[str(site)]):
+        if text := found.read_text("direct_url.json"):
+            origin = json.loads(text)
+            url = origin["url"]
+            if vcs := origin.get("vcs_info"):
+                url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+            if "subdirectory" in origin:
+                url += f"#subdirectory={origin['subdirectory']}"
+            return f"{_NAME} @ {url}"
+    raise InputError(
+        "It is not recorded where this copy of kernelwright came from, so no file can require it.",
+        "Install it from a path or a git URL.",
+    )
+
+
+def require_buildable(root: Path) -> None:
     """Raise ConfigError if the project's build imports kernelwright, and pip would not install it.
 
-    `own_requirement` gives the requirement that the error recommends.
+    A cell provides it unasked, so the release's own builds would not show that.
     """
     if requires_kernelwright(root):
         return
@@ -43,6 +65,7 @@ def require_buildable(root: Path, own_requirement: Callable[[], str]) -> None:
     raise ConfigError(
         f"{cause}, but build-system.requires does not list it. Nobody could build the sdist.",
         advice,
+        code="unbuildable-sdist",
     )
 
 

@@ -1,0 +1,4 @@
+- uses: @download@
+  with:
+    name: source
+    path: ${{ runner.temp }}/parts/source

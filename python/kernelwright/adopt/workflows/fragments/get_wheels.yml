@@ -1,0 +1,5 @@
+- uses: @download@
+  with:
+    pattern: wheels-*
+    merge-multiple: true
+    path: ${{ runner.temp }}/parts/wheels
