@@ -18,8 +18,10 @@ defaults:
 env:
   KERNELWRIGHT: "."
   PROJECT: "."
-  # A hosted runner promises 14 GB of disk, so a torch that is done makes room for the next.
+  # A hosted runner promises 14 GB of disk, for these two and the wheels. A torch that is done
+  # makes room for the next. On a larger runner, raise them.
   KERNELWRIGHT_HOME_SIZE: 9G
+  KERNELWRIGHT_CACHE_SIZE: 3G
 
 jobs:
   sdist:
@@ -263,15 +265,26 @@ jobs:
           tag=$GITHUB_REF_NAME
           # The release exists already if the tag was made on GitHub's web page, or in a re-run.
           gh release view "$tag" > /dev/null || gh release create "$tag" --draft --verify-tag --generate-notes
-          present=$(gh release view "$tag" --json assets --jq '.assets[].name')
+          declare -A present
+          assets=$(gh release view "$tag" --json assets --jq '.assets[] | "\(.name) \(.digest)"')
+          while read -r name digest; do present[${name:-/}]=$digest; done <<< "$assets"
+          missing=()
           for file in *; do
             if [ -d "$file" ]; then continue; fi
-            if ! grep --quiet --line-regexp --fixed-strings "$file" <<< "$present"; then
-              gh release upload "$tag" "$file"
-            elif ! gh release download "$tag" --pattern "$file" --output - | cmp - "$file"; then
+            if [ -z "${present[$file]+listed}" ]; then
+              missing+=("$file")
+            elif [ "${present[$file]}" != "sha256:$(sha256sum < "$file" | cut -c -64)" ] &&
+              ! gh release download "$tag" --pattern "$file" --output - | cmp - "$file"; then
               echo "::error::The release has another $file. Delete it there, or release a new version."
               exit 1
             fi
+          done
+          # GitHub takes 80 uploads a minute and 500 an hour. Each may count as two of the
+          # token's 1,000 requests an hour. So they go in batches, at most 400 in any hour.
+          pause=$(( ${#missing[@]} > 400 ? 365 : 60 ))
+          for (( first = 0; first < ${#missing[@]}; first += 40 )); do
+            if (( first )); then sleep "$pause"; fi
+            gh release upload "$tag" "${missing[@]:first:40}"
           done
           options=(--draft=false)
           if [[ $(jq --raw-output .version release.json) =~ ^[^+]*(a|b|rc|dev) ]]; then options+=(--prerelease); fi
@@ -281,7 +294,6 @@ jobs:
     name: index
     needs: publish
     runs-on: ubuntu-24.04
-    concurrency: index
     permissions:
       contents: write # for the gh-pages branch
       pages: write # to have that branch deployed
@@ -313,14 +325,22 @@ jobs:
           git init --quiet --initial-branch gh-pages "$RUNNER_TEMP/site"
           cd "$RUNNER_TEMP/site"
           git remote add origin "$repository"
-          if git ls-remote --exit-code origin refs/heads/gh-pages; then git pull origin gh-pages; fi
-          kernelwright index ../release --out whl --base-url "$repository/releases/download/$GITHUB_REF_NAME"
-          # Pages then serves the files as they are, unless the branch holds a Jekyll site.
-          if [ ! -e _config.yml ]; then touch .nojekyll; fi
-          git add --all
-          git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
-            commit --allow-empty --message "Add $GITHUB_REF_NAME to the index"
-          git push origin gh-pages
+          # Another release may push first. A concurrency group would cancel a job that waits.
+          for _ in {1..20}; do
+            if git ls-remote --exit-code origin refs/heads/gh-pages; then
+              git fetch origin gh-pages
+              git reset --hard FETCH_HEAD
+            fi
+            kernelwright index ../release --out whl --base-url "$repository/releases/download/$GITHUB_REF_NAME"
+            # Pages then serves the files as they are, unless the branch holds a Jekyll site.
+            if [ ! -e _config.yml ]; then touch .nojekyll; fi
+            git add --all
+            git -c user.name="$GITHUB_ACTOR" -c user.email="$GITHUB_ACTOR@users.noreply.github.com" \
+              commit --allow-empty --message "Add $GITHUB_REF_NAME to the index"
+            if git push origin gh-pages; then exit 0; fi
+          done
+          echo "::error::The index could not be pushed to gh-pages."
+          exit 1
       # A push with a workflow's token need not start a deployment, so this asks for one.
       - name: Deploy the index
         env:
@@ -332,10 +352,12 @@ jobs:
             exit 1
           fi
           gh api --method POST "$pages/builds" --silent
-          commit=$(git -C "$RUNNER_TEMP/site" rev-parse HEAD)
+          cd "$RUNNER_TEMP/site"
+          commit=$(git rev-parse HEAD)
           for _ in {1..60}; do
             built=$(gh api "$pages/builds" --jq '.[] | select(.status == "built") | .commit')
-            if grep --quiet "$commit" <<< "$built"; then exit 0; fi
+            git fetch --quiet origin gh-pages # A later release's commit holds this one too.
+            if grep --quiet -e "$(echo "$commit"; git rev-list HEAD..FETCH_HEAD)" <<< "$built"; then exit 0; fi
             sleep 10
           done
           echo "::error::GitHub Pages has not deployed commit $commit of gh-pages in ten minutes."

@@ -52,10 +52,31 @@ def register(interpreter: Callable[[nox.Session], str] | None = None) -> None:
         _register_build(root, matrix.cells, interpreter)
         for each in matrix.dropped:
             to_stderr(f"Dropped {each.what}: {each.reason}")
-    _register_develop(root, interpreter)
-    _register_test_gpu(root, interpreter)
-    _register_test_wheels(root, interpreter)
-    _register_release(root, interpreter)
+
+    @nox.session(venv_backend="none", default=False)
+    def develop(session: nox.Session) -> None:
+        """Install the project into the active environment, to be rebuilt on import after edits."""
+        _run(session, interpreter, "install", "-e", root)
+
+    @nox.session(name="test-gpu", venv_backend="none", default=False)
+    def test_gpu(session: nox.Session) -> None:
+        """Run the tests on a GPU, against each built wheel that fits it."""
+        why_none = find_gpus(Environment.current()).why_none
+        if why_none and "--require-gpu" not in session.posargs:
+            session.skip(f"no GPU: {why_none}")
+        provisions = not why_none and "--system" not in session.posargs
+        _run(session, interpreter if provisions else None, "test-gpu", "--project", root)
+
+    @nox.session(name="test-wheels", venv_backend="none", default=False)
+    def test_wheels(session: nox.Session) -> None:
+        """Run the tests against each built wheel, and skip those that need a GPU."""
+        provisions = "--system" not in session.posargs
+        _run(session, interpreter if provisions else None, "test-wheels", "--project", root)
+
+    @nox.session(venv_backend="none", default=False)
+    def release(session: nox.Session) -> None:
+        """Build the sdist and every cell from it, and assemble a verified release."""
+        _run(session, interpreter, "release", root)
 
 
 def _register_build(root: Path, cells: list[Cell], interpreter: _Interpreter) -> None:
@@ -70,8 +91,7 @@ def _register_build(root: Path, cells: list[Cell], interpreter: _Interpreter) ->
             atexit.register(_print_summary, dist, built)
         built.append(cell)
         forget_row(dist, cell)
-        arguments = ["build", str(root), "--cell", cell, "--no-summary", *session.posargs]
-        _run(session, interpreter, arguments)
+        _run(session, interpreter, "build", root, "--cell", cell, "--no-summary")
 
 
 def _print_summary(dist: Dist, cell_ids: list[str]) -> None:
@@ -91,41 +111,9 @@ def _register_failure(error: KernelwrightError) -> None:
         raise SystemExit(error.exit_status)
 
 
-def _register_develop(root: Path, interpreter: _Interpreter) -> None:
-    @nox.session(venv_backend="none", default=False)
-    def develop(session: nox.Session) -> None:
-        """Install the project into the active environment, to be rebuilt on import after edits."""
-        _run(session, interpreter, ["install", "-e", str(root), *session.posargs])
-
-
-def _register_test_gpu(root: Path, interpreter: _Interpreter) -> None:
-    @nox.session(name="test-gpu", venv_backend="none", default=False)
-    def test_gpu(session: nox.Session) -> None:
-        """Run the tests on a GPU, against each built wheel that fits it."""
-        why_none = find_gpus(Environment.current()).why_none
-        if why_none and "--require-gpu" not in session.posargs:
-            session.skip(f"no GPU: {why_none}")
-        provisions = not why_none and "--system" not in session.posargs
-        arguments = ["test-gpu", "--project", str(root), *session.posargs]
-        _run(session, interpreter if provisions else None, arguments)
-
-
-def _register_test_wheels(root: Path, interpreter: _Interpreter) -> None:
-    @nox.session(name="test-wheels", venv_backend="none", default=False)
-    def test_wheels(session: nox.Session) -> None:
-        """Run the tests against each built wheel, and skip those that need a GPU."""
-        arguments = ["test-wheels", "--project", str(root), *session.posargs]
-        _run(session, None if "--system" in session.posargs else interpreter, arguments)
-
-
-def _register_release(root: Path, interpreter: _Interpreter) -> None:
-    @nox.session(venv_backend="none", default=False)
-    def release(session: nox.Session) -> None:
-        """Build the sdist and every cell from it, and assemble a verified release."""
-        _run(session, interpreter, ["release", str(root), *session.posargs])
-
-
-def _run(session: nox.Session, interpreter: _Interpreter, arguments: list[str]) -> None:
+def _run(session: nox.Session, interpreter: _Interpreter, *words: str | Path) -> None:
+    """Run the command with these words, and then the session's own arguments."""
+    arguments = [*map(str, words), *session.posargs]
     python = interpreter(session) if interpreter else sys.executable
     session.log(" ".join(["kernelwright", *arguments]))
     here = str(Path(__file__).parents[1])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelwright.cli.display import build_display
 from kernelwright.cli.options import SOURCE_HELP, Commands, add_command, add_settings
-from kernelwright.config.outside import read_outside
+from kernelwright.config.loading import read_outside
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.project.checkout.submodules import submodule_notes

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kernelwright.config import values
+from kernelwright.config.loading import read_outside
 from kernelwright.config.model import OutsideSettings
-from kernelwright.config.outside import read_outside
 from kernelwright.environment import Environment
 from kernelwright.matrix.expansion import Matrix
 from kernelwright.project.checkout.submodules import submodule_notes

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-from collections.abc import Iterable
 from pathlib import Path
 
 from kernelwright.arch.lists import ArchSupport
@@ -14,9 +13,8 @@ from kernelwright.cli.options import Commands, add_command, add_matrix, add_proj
 from kernelwright.config import load_config, values
 from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
-from kernelwright.project.planning import Project
 from kernelwright.reporting import to_stderr, to_stdout
-from kernelwright.text import table_text
+from kernelwright.text import size_text, table_text
 
 PLAN_FORMAT = 1
 
@@ -78,37 +76,40 @@ def doctor(options: argparse.Namespace, env: Environment) -> int:
 
 
 def plan(options: argparse.Namespace, env: Environment) -> None:
-    env = dataclasses.replace(env, read_only=True)
-    project, matrix = planned(options, env)
-    cells = [_facts(cell) for cell in matrix.cells]
-    downloads = _downloads(matrix.cells, project, env)
-    if options.json:
-        dropped = [each._asdict() for each in matrix.dropped]
-        answer = {"cells": cells, "dropped": dropped, "notes": matrix.notes}
-        to_stdout(json.dumps({"format": PLAN_FORMAT, **answer}, indent=2))
-        return
-    to_stdout(table_text(list(cells[0]), [list(each.values()) for each in cells]))
-    for heading, lines in (
-        ("Notes", matrix.notes),
-        ("Dropped", [f"{each.what}: {each.reason}" for each in matrix.dropped]),
-        ("To download", downloads),
-    ):
-        if lines:
-            to_stdout("\n  ".join([f"\n{heading}:", *lines]))
-
-
-def _downloads(cells: Iterable[Cell], project: Project, env: Environment) -> list[str]:
     from kernelwright.project.companions import project_of
     from kernelwright.project.own_torch import headers_suffice
     from kernelwright.provision.downloads import missing_downloads
     from kernelwright.provision.lock_file import active_lock, pins_for
 
-    lock = active_lock(project.root, env)
-    needs = []
-    for cell in cells:
+    env = dataclasses.replace(env, read_only=True)
+    project, matrix = planned(options, env)
+    lock, needs = active_lock(project.root, env), []
+    for cell in matrix.cells:
         pins = pins_for(cell, lock)
         needs.append((cell, pins, headers_suffice(project_of(cell, project).root, cell, env, pins)))
-    return [each.description for each in missing_downloads(needs, env)]
+    downloads = missing_downloads(needs, env)
+    total = sum(each.size for each in downloads)
+    cells = [_facts(cell) for cell in matrix.cells]
+    if options.json:
+        answer = {
+            "format": PLAN_FORMAT,
+            "cells": cells,
+            "dropped": [each._asdict() for each in matrix.dropped],
+            "downloads": [each.description for each in downloads],
+            "download_bytes": total,
+            "notes": matrix.notes,
+        }
+        to_stdout(json.dumps(answer, indent=2))
+        return
+    to_stdout(table_text(list(cells[0]), [list(each.values()) for each in cells]))
+    sizes = [f"{each.description}: {size_text(each.size)}" for each in downloads]
+    for heading, lines in (
+        ("Notes", matrix.notes),
+        ("Dropped", [f"{each.what}: {each.reason}" for each in matrix.dropped]),
+        (f"To download, about {size_text(total)}", sizes),
+    ):
+        if lines:
+            to_stdout("\n  ".join([f"\n{heading}:", *lines]))
 
 
 def _facts(cell: Cell) -> dict[str, str]:

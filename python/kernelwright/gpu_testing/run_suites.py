@@ -113,7 +113,7 @@ class WheelTests:
             system = describe(Path(sys.executable), env, start_torch=True)
             if not system.has_pytest:
                 advice = "Install it there, or leave out --system."
-                raise ToolchainError(f"{system.program} has no pytest.", advice, code="no-pytest")
+                raise ToolchainError(f"{system.python} has no pytest.", advice, code="no-pytest")
         else:
             foreign = ("PYTHONPATH", "PYTHONHOME")
             env = Environment({k: v for k, v in env.variables.items() if k not in foreign})

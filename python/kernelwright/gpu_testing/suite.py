@@ -68,7 +68,7 @@ class Suite(NamedTuple):
                 archive.install(site)
             packages = packages_in(site)
             link_required(wheel, site, python.import_dirs, scratch)
-            _write_console_scripts(site, scratch / "bin", python.program)
+            _write_console_scripts(site, scratch / "bin", python.python)
             pins = {"folder": str(site), "packages": packages, "witness": str(witness)}
             write_json(plugins / "pins.json", pins)
             # These are the long spellings, as the suite may have options under the short ones.
@@ -78,9 +78,9 @@ class Suite(NamedTuple):
                 shutil.copyfile(source, plugins / f"{plugin}.py")
                 options += ["-p", plugin]
             variables = self._variables(
-                wheel, [plugins, site], [scratch / "bin", python.program.parent]
+                wheel, [plugins, site], [scratch / "bin", python.python.parent]
             )
-            command = [python.program, "-m", "pytest", *options, *self.arguments]
+            command = [str(python.python), "-m", "pytest", *options, *self.arguments]
             status = process.stream(command, show, env=variables, cwd=self.project)
             report = read_json(report_file)
             unused = [] if witness.exists() else packages

@@ -6,9 +6,8 @@ import random
 import pytest
 
 from kernelwright.cli import main
-from kernelwright.config.loading import load_config
+from kernelwright.config.loading import load_config, read_outside
 from kernelwright.config.model import OutsideSettings
-from kernelwright.config.outside import read_outside
 from kernelwright.errors import InputError
 
 

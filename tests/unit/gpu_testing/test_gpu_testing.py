@@ -33,8 +33,6 @@ DRIVER = Driver(Release(13, 0), "580.1")
 FROM_WHEEL = "import demo\ndef test_it():\n    assert demo.ORIGIN == 'wheel'\n"
 FAKE_TORCH = """
 from types import SimpleNamespace
-__version__ = "2.11.0+cu130"
-version = SimpleNamespace(cuda="13.0")
 cuda = SimpleNamespace(is_available=lambda: {})
 """
 
@@ -65,7 +63,8 @@ def make_wheel(folder, label="cu130", *, tag="py3-none-any", files=None, metadat
 def project(tmp_path, monkeypatch):
     """A flat layout: the package's sources sit beside its tests."""
     monkeypatch.setattr(run_suites, "find_gpus", lambda env: Gpus([H100], DRIVER))
-    write(tmp_path, {"site/torch.py": FAKE_TORCH.format(True)})
+    write(tmp_path, {"site/torch/__init__.py": FAKE_TORCH.format(True)})
+    write(tmp_path, {"site/torch/version.py": "__version__ = '2.11.0+cu130'\ncuda = '13.0'"})
     folder = tmp_path / "my project"
     write(folder, {"demo/__init__.py": "ORIGIN = 'checkout'", "tests/test_it.py": FROM_WHEEL})
     return folder
@@ -243,7 +242,7 @@ def test_a_run_that_proves_nothing_fails(gate, project, said, test, problem):
 
 def test_a_torch_that_cannot_use_the_gpu_fails(gate, project, said):
     make_wheel(project / "dist")
-    write(project, {"../site/torch.py": FAKE_TORCH.format(False)})
+    write(project, {"../site/torch/__init__.py": FAKE_TORCH.format(False)})
     with pytest.raises(KernelwrightError):
         gate()
     assert "can't use the GPU" in said[-1]

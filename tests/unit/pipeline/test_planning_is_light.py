@@ -9,6 +9,7 @@ from kernelwright.cli import main
 from kernelwright.environment import Environment
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.python_env import wheel_tools_dir
+from kernelwright.text import size_text
 
 
 @pytest.fixture
@@ -43,6 +44,13 @@ def test_more_cells_start_no_more_processes(plan, tmp_path, monkeypatch):
 def test_the_home_is_not_created(plan, tmp_path, name):
     assert plan(tmp_path / name)["downloads"]
     assert [each.name for each in tmp_path.iterdir()] == ["setup.py"]
+
+
+def test_it_says_how_much_would_be_downloaded(plan, tmp_path, capsys):
+    one, two = (plan(tmp_path / "home", f"--torch={each}") for each in ("2.11.0", "2.11.0,2.12.0"))
+    assert 1 << 29 < one["download_bytes"] < two["download_bytes"]
+    assert main(["plan", str(tmp_path), "--torch=2.11.0"]) == 0
+    assert f"To download, about {size_text(one['download_bytes'])}:" in capsys.readouterr().out
 
 
 def test_a_half_deleted_install_is_listed(plan, tmp_path):

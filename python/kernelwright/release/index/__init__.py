@@ -79,7 +79,7 @@ def _listing_with(
     known, written = read_catalogue(out)
     listed = {each.path: each for each in known}
     ours = {*listed, *(f"{path}.metadata" for path in listed), *dict(simple_pages(known))}
-    checksums = {}
+    checksums: dict[str, str] = {}
     for _, entry, _ in new:
         if listed.get(entry.path, entry).sha256 != entry.sha256 and not replace:
             raise InputError(
