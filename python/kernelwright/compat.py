@@ -24,18 +24,18 @@ _PLATFORM_PARTS = re.compile(r"\.(?:cpu|cu\d{3}|rocm\d+\.\d+)(?:\.torch\d+\.\d+)
 
 
 def cuda_label(cuda: Release | None) -> str:
-    """Returns cu130 for CUDA 13.0, and cpu for no CUDA."""
+    """Return cu130 for CUDA 13.0, and cpu for no CUDA."""
     return f"cu{cuda.major}{cuda.minor}" if cuda else "cpu"
 
 
 def cuda_in_label(text: str) -> Release | None:
-    """Returns the CUDA release that a version, label or address names with a word like cu130."""
+    """Return the CUDA release that a version, label or address names with a word like cu130."""
     found = re.search(r"\bcu(\d\d)(\d)\b", text)
     return Release(int(found[1]), int(found[2])) if found else None
 
 
 def labelled(version: Version, label: str) -> Version:
-    """Puts `label` at the front of the version's local part, unless it is in there already.
+    """Put `label` at the front of the version's local part, unless it is in there already.
 
     A platform that the version names itself gives way, so 1.0+cu128 and cu130 make 1.0+cu130.
     """
@@ -72,12 +72,12 @@ def applies(requirement: Requirement, python: Release | None = None, extra: str 
 
 
 def torches_required(requirements: Iterable[Requirement]) -> SpecifierSet:
-    """Returns the torch versions that all of these requirements admit."""
+    """Return the torch versions that all of these requirements admit."""
     return SpecifierSet(",".join(str(each.specifier) for each in filter(is_torch, requirements)))
 
 
 def torches_that_load(built_with: str, stable_abi: Release | str | None) -> SpecifierSet:
-    """Returns the torch versions that load a binary which was compiled against `built_with`.
+    """Return the torch versions that load a binary which was compiled against `built_with`.
 
     `stable_abi` is the oldest release whose stable ABI it uses, or None if it calls torch's C++.
     """
@@ -92,7 +92,7 @@ def torches_that_load(built_with: str, stable_abi: Release | str | None) -> Spec
 
 
 def torch_build_needed(cuda: Release, *, is_tied: bool, shares_runtime: bool) -> str:
-    """Says what torch must be built for to load a CUDA binary: "CUDA 13", or any "CUDA".
+    """Say what torch must be built for to load a CUDA binary: "CUDA 13", or any "CUDA".
 
     The major matters if the binary calls torch's C++, or uses the libcudart that torch installs.
     """
@@ -102,7 +102,7 @@ def torch_build_needed(cuda: Release, *, is_tied: bool, shares_runtime: bool) ->
 def gpu_misfit(
     archs: ArchSet, cuda: Release, device: Capability, driver: Release | None = None
 ) -> str | None:
-    """Says why a binary can't run on a GPU, or returns None if it can.
+    """Say why a binary can't run on a GPU, or returns None if it can.
 
     `cuda` compiled the binary, and `driver` is the newest CUDA that the driver supports, if known.
     A binary with no archs has no kernels of its own, and runs wherever CUDA's libraries do.

@@ -90,7 +90,7 @@ class Gpus(NamedTuple):
 
 
 def device_finder(env: Environment) -> FindDevices:
-    """Returns a function that lists the GPUs' capabilities. Only its first call asks the driver."""
+    """Return a function that lists the GPUs' capabilities. Only its first call asks the driver."""
     return functools.cache(lambda: [device.capability for device in find_gpus(env).devices])
 
 

@@ -110,7 +110,7 @@ def _examine_toolchain(found: Findings, torch: TorchInstall | None, env: Environ
     found.chosen_toolkit, found.chosen_because = str(choice.toolkit), choice.reason
     found.notes += choice.warnings
     devices = device_finder(env)
-    request = requested_archs(Config(), devices, env=env, gpus=devices)
+    request = requested_archs(Config(), devices, env=env, gpus=devices, for_later_gpus=True)
     archs = found.attempt(lambda: request.resolve(arch_support(choice.toolkit, env)))
     found.archs = str(archs) if archs else None
     if host:

@@ -15,7 +15,7 @@ _TARGET = re.compile(
 
 
 def read_gfx(text: str, origin: str) -> tuple[str, ...]:
-    """Reads and sorts a list of AMD targets. A target may have features, as in gfx942:xnack-."""
+    """Read and sorts a list of AMD targets. A target may have features, as in gfx942:xnack-."""
     sets: dict[str, str] = table("archs")["gfx_sets"]
     tokens = with_names_joined(_SEPARATORS.split(text.lower()))
     if not tokens:

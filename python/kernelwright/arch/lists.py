@@ -25,14 +25,14 @@ _LOWEST_TWO_DIGIT_ARCH = 20  # below it, "12" is a major; from it, "75" is 7.5
 
 
 class ArchSupport(NamedTuple):
-    """Tells which archs one toolkit can build. With no `cuda`, it stands for any toolkit."""
+    """Tell which archs one toolkit can build. With no `cuda`, it stands for any toolkit."""
 
     cuda: Release | None = None
     #: The archs that the installed nvcc lists. They overrule our tables.
     nvcc_archs: Collection[Arch] | None = None
 
     def narrow(self, name: str, origin: str, note: Reporter) -> ArchSet:
-        """Returns the part of a built-in set that the toolkit builds, and says what it lacks."""
+        """Return the part of a built-in set that the toolkit builds, and says what it lacks."""
         whole = ArchSet.from_canonical(builtin_sets()[name])
         lacking = [arch for arch in whole.archs if not self.builds(arch)]
         kept = whole.only(set(whole.archs) - set(lacking))
@@ -45,7 +45,7 @@ class ArchSupport(NamedTuple):
         return kept
 
     def require(self, archs: ArchSet, origin: str) -> ArchSet:
-        """Returns `archs`, or raises for the first that the toolkit can't build."""
+        """Return `archs`, or raises for the first that the toolkit can't build."""
         for arch in archs.archs:
             if not self.builds(arch):
                 raise self._refusal(arch, origin)
@@ -91,7 +91,7 @@ ANY_TOOLKIT = ArchSupport()
 
 
 def read_arch(token: str) -> ArchSet | None:
-    """Reads one arch, such as 9.0a, sm_90 or 8.0+PTX. Returns None for any other word."""
+    """Read one arch, such as 9.0a, sm_90 or 8.0+PTX. Returns None for any other word."""
     found = _TOKEN.fullmatch(token.lower())
     if not found or (found["prefix"] == "compute" and found["tail"] == "-real"):
         return None
@@ -113,7 +113,7 @@ def builtin_sets() -> Mapping[str, str]:
 
 
 def archs_of(cuda: Release) -> frozenset[Arch] | None:
-    """Returns the archs that a CUDA release builds, or None if our tables lack it."""
+    """Return the archs that a CUDA release builds, or None if our tables lack it."""
     facts = table("cuda").get(str(cuda))
     return ArchSet.from_canonical(facts["archs"]).sass if facts else None
 

@@ -58,7 +58,7 @@ class ArchRequest:
         return name if name and is_set else None
 
     def resolve(self, toolkit: ArchSupport = ANY_TOOLKIT, note: Reporter = to_nowhere) -> ArchSet:
-        """Returns the archs for `toolkit` to build.
+        """Return the archs for `toolkit` to build.
 
         A built-in set loses the archs that the toolkit lacks, and `note` is told. Any other arch
         that it lacks is an error.
@@ -73,13 +73,13 @@ class ArchRequest:
         return self._with_chosen_ptx(archs)
 
     def resolve_aloud(self, toolkit: ArchSupport) -> ArchSet:
-        """Resolves the request, and tells the user what will be built and why."""
+        """Resolve the request, and tells the user what will be built and why."""
         archs = self.resolve(toolkit, say)
         say(f"Building for {archs}, from {self.origin}.")
         return archs
 
     def expected_from(self, cuda: Release | None) -> ArchSet:
-        """Returns the archs that a binary from this CUDA release must hold to meet the request.
+        """Return the archs that a binary from this CUDA release must hold to meet the request.
 
         An arch that this release can't build is no error here: the binary simply lacks it.
         """
@@ -91,7 +91,7 @@ class ArchRequest:
     def _read_list(
         self, text: str, origin: str, toolkit: ArchSupport, note: Reporter, inside: tuple[str, ...]
     ) -> ArchSet:
-        """Reads one list. In the sets named by `inside`, those names mean the built-in sets."""
+        """Read one list. In the sets named by `inside`, those names mean the built-in sets."""
         tokens = with_names_joined(split_tokens(text), self.named)
         if not tokens:
             raise ArchError(f"{origin} is empty.", 'List archs, such as "8.0 9.0+PTX".')

@@ -29,7 +29,7 @@ class Arch(NamedTuple):
 
     @classmethod
     def from_nvcc(cls, name: str) -> Arch | None:
-        """Reads a name such as sm_90a or compute_80. Returns None for any other name."""
+        """Read a name such as sm_90a or compute_80. Returns None for any other name."""
         found = _NVCC_NAME.fullmatch(name)
         return cls(int(found[1]), int(found[2]), found[3]) if found else None
 
@@ -67,7 +67,7 @@ class ArchSet(NamedTuple):
 
     @classmethod
     def from_canonical(cls, text: str) -> ArchSet:
-        """Reads the canonical form that `str` writes. Users' lists go through `ArchRequest`."""
+        """Read the canonical form that `str` writes. Users' lists go through `ArchRequest`."""
         sass, ptx = set(), set()
         for token in text.replace(";", " ").split():
             found = _CANONICAL.fullmatch(token)

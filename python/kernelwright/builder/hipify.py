@@ -1,11 +1,13 @@
-"""Translate CUDA sources for ROCm with torch's hipify, in a private copy."""
+"""Translate a CUDA library for ROCm: its sources with torch's hipify, and its flags by a table."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import os
+import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright import process
@@ -13,8 +15,9 @@ from kernelwright.builder.context import BuildContext
 from kernelwright.builder.library import Library
 from kernelwright.builder.own_files import headers_near
 from kernelwright.environment import Environment
-from kernelwright.errors import ToolchainError
+from kernelwright.errors import InputError, ToolchainError
 from kernelwright.files import write_atomically
+from kernelwright.launcher.command_line import Argument, read_nvcc
 from kernelwright.ownership import BUILD_FOLDER
 
 # hipify does without the rest of torch, which takes seconds to import. It keeps state, too.
@@ -29,6 +32,23 @@ done = hipify(
 )
 print(json.dumps([each in done and done[each].hipified_path or each for each in sources]))
 """
+#: By name, without the leading dashes. An empty list: clang does that anyway, or has no use for it.
+_TRANSLATED = {
+    "use_fast_math": ["-ffast-math"],
+    "lineinfo": ["-gline-tables-only"],
+    "G": ["-g"],
+    "ftz=true": ["-fgpu-flush-denormals-to-zero"],
+    "ftz=false": ["-fno-gpu-flush-denormals-to-zero"],
+    "fmad=true": ["-ffp-contract=fast"],
+    "fmad=false": ["-ffp-contract=off"],
+    "rdc=true": ["-fgpu-rdc"],
+    "rdc=false": [],
+    "expt-relaxed-constexpr": [],
+    "expt-extended-lambda": [],
+    "extended-lambda": [],
+}
+_ONLY_STEER_NVCC = ("-t", "-diag-suppress", "-Xfatbin", "-compress-mode")
+_SAME_MEANING = re.compile(r"-(?:O[0-3s]?|g\d?|w|W[\w=+-]+|f[\w=+-]+|m[\w=.+-]+)")
 
 
 def hipified(library: Library, context: BuildContext, env: Environment) -> Library:
@@ -60,4 +80,46 @@ def hipified(library: Library, context: BuildContext, env: Environment) -> Libra
         sources=translated,
         include_dirs=[*(copy / each for each in folders), *library.include_dirs],
         options=dict(zip(translated, map(library.options_of, library.sources), strict=True)),
+    )
+
+
+def hipcc_flags(flags: Sequence[str], name: str) -> list[str]:
+    """Return hipcc's counterparts of nvcc's flags. An unknown one is refused, never dropped."""
+    return [word for argument in read_nvcc(flags) for word in _translated(argument, name)]
+
+
+def check_flags(flags: Sequence[str], name: str) -> None:
+    """Refuse the hipcc flags that a project may not set itself."""
+    if any(flag.startswith(("--offload-arch", "--amdgpu-target")) for flag in flags):
+        raise InputError(
+            f"{name} has arch flags among its hipcc arguments.",
+            "Remove them. Targets come from PYTORCH_ROCM_ARCH.",
+            code="own-arch-flags",
+        )
+    if "-fgpu-rdc" in flags:
+        raise InputError(
+            f"{name} asks for relocatable device code, which is supported only with CUDA.",
+            'Declare it with backends="cuda".',
+            code="rdc-unsupported",
+        )
+
+
+def _translated(argument: Argument, name: str) -> list[str]:
+    option, value, words = argument
+    spelled = f"{option}={value}" if value else option
+    if spelled.lstrip("-") in _TRANSLATED:
+        return _TRANSLATED[spelled.lstrip("-")]
+    if option in _ONLY_STEER_NVCC:
+        return []
+    if option in ("-D", "-U", "-I", "-O", "-m"):
+        return [option + value]
+    if option in ("-isystem", "-include"):
+        return [option, value]
+    if option == "-Xcompiler":
+        return re.split(r"[,\s]+", value.strip("\"' "))
+    if option == "-std" or (not value and _SAME_MEANING.fullmatch(option)):
+        return [spelled]
+    raise InputError(
+        f"{name}: hipcc has no counterpart that we know for nvcc's {' '.join(words)}.",
+        'List its flags under the key "hipcc" of extra_compile_args, which then replaces "nvcc".',
     )

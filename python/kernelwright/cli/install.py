@@ -21,7 +21,11 @@ def add_commands(commands: Commands) -> None:
     parser.add_argument(
         "--into", type=Path, metavar="ENV", help="a folder or an interpreter (default: the active)"
     )
-    parser.add_argument("--archs", metavar="LIST", help="default: those of this machine's GPUs")
+    parser.add_argument(
+        "--archs",
+        metavar="LIST",
+        help="like 9.0 or H100 (default: TORCH_CUDA_ARCH_LIST and this machine's GPUs)",
+    )
     parser.add_argument(
         "--system", action="store_true", help="use the installed CUDA toolkit and compiler"
     )

@@ -76,7 +76,9 @@ def _expectations(options: argparse.Namespace, env: Environment) -> Expectations
     from kernelwright.provision.torch.exports import TorchFinder, read_torch
     from kernelwright.verify.report import Expectations
 
-    is_amd = bool(options.archs and re.search(r"(?i)gfx|\bmi\d|\b[cr]dna\b", options.archs))
+    is_amd = bool(
+        options.archs and re.search(r"(?i)gfx|\b(mi|rx ?|w)\d|\b[cr]dna\b", options.archs)
+    )
     is_nvidia = options.archs is not None and not is_amd
     gpus, driver = _machine(options, env)
     torches = [read_torch(each, options.torch_index, "--torch") for each in options.torch]

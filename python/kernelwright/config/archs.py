@@ -21,7 +21,7 @@ def requested_archs(
     origin: str = "--archs",
     env: Environment | None = None,
     gpus: FindDevices = tuple,
-    for_later_gpus: bool = True,
+    for_later_gpus: bool = False,
 ) -> ArchRequest:
     """Return the request of the first source that has one. A route leaves out those that it lacks.
 
@@ -42,9 +42,7 @@ def requested_archs(
                 return request("variable", listed, variable)
     if capabilities := sorted(set(gpus())):
         listed = " ".join(str(Arch(*each)) for each in capabilities)
-        if for_later_gpus:
-            return request("gpus", f"{listed}+PTX", "the visible GPUs")
-        return request("gpus", listed, "the GPU in use")
+        return request("gpus", listed + ("+PTX" if for_later_gpus else ""), "this machine's GPUs")
     if UNNAMED in config.archs:
         return request("project", config.archs[UNNAMED], f"{config.origin}archs")
     if "default" in config.archs:

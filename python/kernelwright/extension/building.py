@@ -110,7 +110,7 @@ def _machine_build(
     compilers, archs = compilers_for(extensions, config, switches), ArchSet()
     if compilers.toolkit and config.device_code:
         devices = device_finder(env)
-        request = requested_archs(config, devices, env=env, gpus=devices)
+        request = requested_archs(config, devices, env=env, gpus=devices, for_later_gpus=True)
         archs = archs_to_build(request, compilers, env)
     gfx = _requested_gfx(switches) if compilers.rocm else ()
     # Each toolchain has its own folder, so that no object ever crosses over.

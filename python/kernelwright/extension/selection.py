@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.sets import Arch, ArchSet
-from kernelwright.builder import hip_flags
 from kernelwright.builder.build_plan import shown_name
 from kernelwright.builder.context import BuildContext
+from kernelwright.builder.hipify import hipcc_flags
 from kernelwright.builder.library import DEVICE_SUFFIXES, Library, SourceOptions
 from kernelwright.config.switches import OUR_PREFIX, Switches
 from kernelwright.errors import InputError, ToolchainError, did_you_mean
@@ -60,7 +60,7 @@ class _Chosen:
 
 
 class _Unavailable(Exception):
-    """Says why a feature can't be had."""
+    """Say why a feature can't be had."""
 
 
 class Selector:
@@ -216,7 +216,7 @@ class Selector:
     def _flags_of(self, group: Group) -> Sequence[str]:
         for_nvcc = any(file.suffix == ".cu" for file in group.all_files)
         if self._backend == "rocm" and for_nvcc and group.where.backends != ("rocm",):
-            return hip_flags.from_nvcc(group.flags, self._shown(group.all_files))
+            return hipcc_flags(group.flags, self._shown(group.all_files))
         return group.flags
 
     def _applied(self, chosen: _Chosen, base: Library) -> Library:

@@ -26,7 +26,7 @@ _ANY_LATER_GPU = 9999
 
 
 def usual_request(spec: Kernel, machine: Machine) -> ArchRequest:
-    """Returns the request of a plain load, which always includes the GPU in use."""
+    """Return the request of a plain load, which always includes the GPU in use."""
     own = archs_in(read_nvcc(spec.nvcc_flags))
     in_use = (machine.device,) if machine.device else ()
     request = requested_archs(
@@ -37,7 +37,6 @@ def usual_request(spec: Kernel, machine: Machine) -> ArchRequest:
         # A load that finds its kernel built reads no settings, so it knows no project's prefix.
         env=Environment({TORCH_VARIABLE: machine.get(TORCH_VARIABLE)}),
         gpus=lambda: in_use,
-        for_later_gpus=False,
     )
     return replace(request, must_run_on=in_use)
 
@@ -53,7 +52,7 @@ def settings_for(spec: Kernel) -> Config:
 
 
 def archs_for(spec: Kernel, archs: ArchSet) -> ArchSet:
-    """Fits the requested archs to a kernel's limits. None are left if it is for other GPUs."""
+    """Fit the requested archs to a kernel's limits. None are left if it is for other GPUs."""
     limits = [ArchLimit.read(text, f"{spec.name}: archs") for text in _limit_texts(spec)]
     return admitted(
         spec, ArchSet(frozenset(_with_needed_suffix(a, limits) for a in archs.sass), archs.ptx)
@@ -65,13 +64,13 @@ def admitted(spec: Kernel, archs: ArchSet) -> ArchSet:
 
 
 def lacking(stamp: Stamp, spec: Kernel, request: ArchRequest) -> ArchSet:
-    """Returns the archs that `request` asks for and a built library doesn't hold."""
+    """Return the archs that `request` asks for and a built library doesn't hold."""
     wanted = archs_for(spec, request.expected_from(Release.of(stamp["cuda"])))
     return wanted.minus(ArchSet.from_canonical(stamp["archs"]))
 
 
 def stamp_facts(archs: ArchSet) -> dict[str, str]:
-    """Returns the stamp's fields about archs. They hold ranges, which a load checks cheaply."""
+    """Return the stamp's fields about archs. They hold ranges, which a load checks cheaply."""
 
     def ranges(members: Iterable[Arch], is_ptx: bool) -> str:
         return " ".join(span for each in sorted(members) for span in _ranges(each, is_ptx))
@@ -84,7 +83,7 @@ def _limit_texts(spec: Kernel) -> list[str]:
 
 
 def _with_needed_suffix(arch: Arch, limits: list[ArchLimit]) -> Arch:
-    """Turns 9.0 into 9.0a where sources need that, as a GPU reports itself without a suffix."""
+    """Turn 9.0 into 9.0a where sources need that, as a GPU reports itself without a suffix."""
 
     def served(each: Arch) -> int:
         return sum(bool(limit.of(ArchSet(frozenset({each})))) for limit in limits)
@@ -98,7 +97,7 @@ def _number(arch: Arch) -> int:
 
 
 def _ranges(arch: Arch, is_ptx: bool) -> list[str]:
-    """Lists the capabilities that run this code, such as 80-86 and 88-89 around a Tegra part."""
+    """List the capabilities that run this code, such as 80-86 and 88-89 around a Tegra part."""
     if is_ptx and not arch.suffix:
         return [f"{_number(arch)}-{_ANY_LATER_GPU}"]
     family = range(_number(arch), 10 * arch.major + 10)

@@ -29,7 +29,7 @@ class ToolkitChoice(NamedTuple):
 
 
 def find_toolkits(env: Environment, site_dirs: Sequence[Path]) -> list[Toolkit]:
-    """Returns each toolkit once: from CUDA_HOME first, then PATH, conda, pip and the system."""
+    """Return each toolkit once: from CUDA_HOME first, then PATH, conda, pip and the system."""
     found: dict[Path, Toolkit] = {}
     if explicit := _explicit_toolkit(env):
         found[explicit.nvcc.resolve()] = explicit
@@ -55,7 +55,7 @@ def _explicit_toolkit(env: Environment) -> Toolkit | None:
 
 
 def _candidates(env: Environment, site_dirs: Sequence[Path]) -> Iterator[tuple[Path, str]]:
-    """Yields each path where an nvcc may lie, with how it was found."""
+    """Yield each path where an nvcc may lie, with how it was found."""
     for folder in filter(None, (env.get("PATH") or "").split(os.pathsep)):
         yield Path(folder, "nvcc").absolute(), "PATH"
     if prefix := env.get("CONDA_PREFIX"):
@@ -80,14 +80,14 @@ def _toolkit_of(program: Path, origin: str, env: Environment) -> Toolkit | None:
 
 
 def _behind_links(program: Path) -> Path:
-    """Returns the nvcc that a symbolic link leads to, or else `program` itself."""
+    """Return the nvcc that a symbolic link leads to, or else `program` itself."""
     target = program.resolve()
     # A link to ccache is a wrapper: it acts on the name that it was called by.
     return target if program.is_symlink() and target.name == "nvcc" else program
 
 
 def _behind_wrapper(program: Path, env: Environment) -> Path:
-    """Returns the real nvcc that a wrapper script runs, by asking it for a dry run."""
+    """Return the real nvcc that a wrapper script runs, by asking it for a dry run."""
     if program.with_name("nvcc.profile").is_file():
         return program
     listing = ask_nvcc(program, ["--dryrun", "-E", "-x", "cu", os.devnull], env)
@@ -135,7 +135,7 @@ def choose_toolkit(
 
 
 def _nearest_first(toolkits: Sequence[Toolkit], cuda: Release) -> list[Toolkit]:
-    """Returns the toolkits of the same major as `cuda`, the nearest minor first.
+    """Return the toolkits of the same major as `cuda`, the nearest minor first.
 
     On a tie the older wins, as torch's newer CUDA runtime has every function that it calls.
     """

@@ -46,7 +46,7 @@ class HostCompiler:
 
 
 def find_host_compiler(env: Environment) -> HostCompiler:
-    """Returns the compiler that CXX and CC name, or else the first on PATH.
+    """Return the compiler that CXX and CC name, or else the first on PATH.
 
     If only one of the two is set, the other is the matching program in the same folder.
     """
@@ -103,7 +103,7 @@ def _probe_key(toolkit: Toolkit, host: HostCompiler, env: Environment) -> str:
 
 
 def _advice_for(output: str, toolkit: Toolkit) -> str:
-    """Returns advice for the failure that nvcc's `output` shows."""
+    """Return advice for the failure that nvcc's `output` shows."""
     if re.search(r"unsupported (GNU|clang) version", output):
         stated = re.search(r"gcc versions later than (\d+)", output)
         newest = stated[1] if stated else newest_gcc(toolkit.release)
@@ -119,7 +119,7 @@ def _advice_for(output: str, toolkit: Toolkit) -> str:
 
 
 def _skew_advice(output: str, toolkit: Toolkit) -> str:
-    """Returns advice if the toolkit's parts come from different releases, or else an empty text.
+    """Return advice if the toolkit's parts come from different releases, or else an empty text.
 
     pip causes that, as nvcc's package doesn't say which versions of the other parts it needs.
     """
@@ -141,7 +141,7 @@ def _skew_advice(output: str, toolkit: Toolkit) -> str:
 
 
 def _named_by(variable: str, env: Environment) -> tuple[str, ...]:
-    """Returns the command in a variable such as CXX, with its programs as absolute paths."""
+    """Return the command in a variable such as CXX, with its programs as absolute paths."""
     value = env.get(variable)
     if value is None:
         return ()
@@ -159,7 +159,7 @@ def _named_by(variable: str, env: Environment) -> tuple[str, ...]:
 
 
 def _compiler_index(command: tuple[str, ...]) -> int:
-    """Returns the position of the compiler itself in a command, after any wrappers."""
+    """Return the position of the compiler itself in a command, after any wrappers."""
     for index, word in enumerate(command):
         if os.path.basename(word) not in _WRAPPERS and not re.match(r"-|\w+=", word):
             return index
@@ -167,7 +167,7 @@ def _compiler_index(command: tuple[str, ...]) -> int:
 
 
 def _sibling(command: tuple[str, ...], names: dict[str, str]) -> tuple[str, ...]:
-    """Returns the same command for the other language: `ccache gcc-12` gives `ccache g++-12`."""
+    """Return the same command for the other language: `ccache gcc-12` gives `ccache g++-12`."""
     if not command:
         return ()
     index = _compiler_index(command)

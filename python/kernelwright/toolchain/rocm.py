@@ -44,7 +44,7 @@ class RocmSdk(NamedTuple):
 
 
 def find_rocm(env: Environment, torch: TorchInstall | None, site_dirs: Sequence[Path]) -> RocmSdk:
-    """Returns the SDK that ROCM_HOME or ROCM_PATH names, or else the first complete one found."""
+    """Return the SDK that ROCM_HOME or ROCM_PATH names, or else the first complete one found."""
     for variable in HOME_VARIABLES:
         if value := env.get(variable):
             found = _sdk_at(Path(os.path.expanduser(value)).absolute(), variable)
@@ -70,7 +70,7 @@ def find_rocm(env: Environment, torch: TorchInstall | None, site_dirs: Sequence[
 def _candidates(
     env: Environment, torch: TorchInstall | None, site_dirs: Sequence[Path]
 ) -> Iterator[tuple[Path, str]]:
-    """Yields each folder that may hold an SDK, best first, with how it was found."""
+    """Yield each folder that may hold an SDK, best first, with how it was found."""
     if torch and torch.hip:
         yield torch.root, "torch"
         for root in sorted(USUAL_HOME.parent.glob(f"rocm-{Release.of(torch.hip)}*"), reverse=True):
@@ -85,7 +85,7 @@ def _candidates(
 
 
 def _sdk_at(root: Path, origin: str) -> RocmSdk | str:
-    """Returns the SDK in `root`, or else a phrase that says what the folder lacks."""
+    """Return the SDK in `root`, or else a phrase that says what the folder lacks."""
     if not is_program(root / "bin/hipcc"):
         return "it has no bin/hipcc"
     folders = (root / "lib", root / "lib64", root / f"lib/{platform.machine()}-linux-gnu")

@@ -43,7 +43,7 @@ class Toolkit:
         return tuple(dict.fromkeys((self.root / "bin", self.nvcc.parent)))
 
     def tool(self, name: str) -> Path | None:
-        """Returns the path of one of this toolkit's programs, such as cuobjdump, or None."""
+        """Return the path of one of this toolkit's programs, such as cuobjdump, or None."""
         if name == "nvcc":
             return self.nvcc
         programs = (folder / name for folder in self.bin_dirs)
@@ -51,7 +51,7 @@ class Toolkit:
 
 
 def target_names() -> tuple[str, ...]:
-    """Returns the names that a toolkit may give this machine's folder under targets/."""
+    """Return the names that a toolkit may give this machine's folder under targets/."""
     machine = platform.machine()
     return _TARGETS.get(machine, (f"{machine}-linux",))
 
@@ -78,7 +78,7 @@ def read_version(nvcc: Path, env: Environment) -> str | None:
 
 
 def nvcc_archs(toolkit: Toolkit, env: Environment) -> frozenset[Arch]:
-    """Returns the archs that this nvcc builds, apart from a and f targets, which it never lists."""
+    """Return the archs that this nvcc builds, apart from a and f targets, which it never lists."""
     listing = ask_nvcc(toolkit.nvcc, ["--list-gpu-arch"], env)
     archs = frozenset(filter(None, map(Arch.from_nvcc, listing.split())))
     if not archs:
@@ -94,7 +94,7 @@ def arch_support(toolkit: Toolkit, env: Environment) -> ArchSupport:
 
 
 def ask_nvcc(nvcc: Path, arguments: list[str], env: Environment) -> str:
-    """Returns what nvcc prints for these arguments, or an empty text if it can't run."""
+    """Return what nvcc prints for these arguments, or an empty text if it can't run."""
     try:
         done = process.capture([nvcc, *arguments], env=env.variables, check=False, timeout=60)
     except CommandError:
@@ -107,7 +107,7 @@ def is_program(path: Path) -> bool:
 
 
 def _existing(folders: Iterable[Path]) -> tuple[Path, ...]:
-    """Returns the folders that exist. One that links give several names is kept only once."""
+    """Return the folders that exist. One that links give several names is kept only once."""
     names: dict[Path, Path] = {}
     for folder in filter(os.path.isdir, folders):
         names.setdefault(folder.resolve(), folder)

@@ -42,7 +42,7 @@ class TorchInstall:
 
 
 def find_torch(search_path: Sequence[Path]) -> TorchInstall | None:
-    """Returns the torch that an import would find on `search_path`, or None."""
+    """Return the torch that an import would find on `search_path`, or None."""
     for folder in search_path:
         if (folder / "torch/version.py").is_file():
             return _read_torch(folder.absolute() / "torch")
@@ -81,7 +81,7 @@ def _read_torch(root: Path) -> TorchInstall:
 
 
 def _string_constants(module: Path) -> dict[str, str]:
-    """Returns the strings that a module assigns at its top level, without running it."""
+    """Return the strings that a module assigns at its top level, without running it."""
     try:
         statements = ast.parse(module.read_bytes()).body
     except (OSError, SyntaxError, ValueError) as error:

@@ -140,7 +140,7 @@ def routes(tmp_path, target, monkeypatch):
 SOURCES = {
     "given": ("8.0 9.0", "8.0;9.0"),
     "variable": ("7.5 9.0", "7.5;9.0"),
-    "gpus": ([(9, 0)], "9.0+PTX"),
+    "gpus": ([(9, 0)], "9.0"),
     "settings": ('archs = "8.6"', "8.6"),
 }
 LACKS = {
@@ -163,8 +163,8 @@ def test_every_route_has_the_same_precedence(routes, route, unset):
         with pytest.raises(ArchError) as refusal:
             build()
         assert refusal.value.code == "no-gpu"
-    elif winner == "gpus" and route == "jit":
-        assert str(build()) == "9.0"  # A later GPU gets a compile of its own.
+    elif winner == "gpus" and route == "pip":
+        assert str(build()) == "9.0+PTX"  # As from torch's own builder, since the wheel may travel.
     else:
         assert str(build()) == (SOURCES[winner][1] if winner else DEFAULT)
 

@@ -19,7 +19,7 @@ from kernelwright import (
 from kernelwright.arch.gfx import read_gfx
 from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.sets import ArchSet
-from kernelwright.builder import hip_flags
+from kernelwright.builder import hipify
 from kernelwright.builder.build_plan import plan_libraries
 from kernelwright.builder.context import TO_SHIP, BuildContext, Compilers, Duties
 from kernelwright.config import Config
@@ -273,11 +273,11 @@ def test_flags_that_merely_spell_arch_leave_the_archs_alone():
 
 def test_nvccs_flags_are_translated_for_hipcc_or_refused_by_name():
     flags = ["--use_fast_math", "-O3", "-D", "A=1", "-Xcompiler", "-Wall,-fopenmp", "-t4"]
-    assert hip_flags.from_nvcc(flags, "m") == ["-ffast-math", "-O3", "-DA=1", "-Wall", "-fopenmp"]
+    assert hipify.hipcc_flags(flags, "m") == ["-ffast-math", "-O3", "-DA=1", "-Wall", "-fopenmp"]
     with pytest.raises(InputError, match="-Xptxas -v"):
-        hip_flags.from_nvcc(["-Xptxas", "-v"], "m")
+        hipify.hipcc_flags(["-Xptxas", "-v"], "m")
     with failing_with("own-arch-flags"):
-        hip_flags.check(["--offload-arch=gfx90a"], "m")
+        hipify.check_flags(["--offload-arch=gfx90a"], "m")
 
 
 @pytest.mark.parametrize(
