@@ -47,8 +47,8 @@ class ArchRequest:
     source: Source = "given"
     #: GPUs whose archs are added if nothing in the list runs on them.
     must_run_on: tuple[Capability, ...] = ()
-    #: Whether they get machine code even so, as their driver may be too old for the list's PTX.
-    natively: bool = False
+    #: GPUs that get machine code of their own, as far as the toolkit can build it.
+    should_run_on: tuple[Capability, ...] = ()
 
     @property
     def name(self) -> str | None:
@@ -64,12 +64,13 @@ class ArchRequest:
         that it lacks is an error.
         """
         archs = self._read_list(self.text, self.origin, toolkit, note, ())
-        for gpu in self.must_run_on:
-            own = ArchSet(frozenset({Arch(*gpu)}))
-            lacks_code = self.natively and not archs.runs_natively_on(gpu)
-            if not archs.runs_on(gpu) or (lacks_code and toolkit.builds(Arch(*gpu))):
+        for gpu in (*self.must_run_on, *self.should_run_on):
+            is_needed = gpu in self.must_run_on and not archs.runs_on(gpu)
+            is_wanted = gpu in self.should_run_on and not archs.runs_natively_on(gpu)
+            if is_needed or (is_wanted and toolkit.builds(Arch(*gpu))):
+                own = ArchSet(frozenset({Arch(*gpu)}))
                 archs = archs.union(toolkit.require(own, "this machine's GPU"))
-                note(f"{own} is added for this machine's GPU, which {self.origin} leaves out.")
+                note(f"{own} is added, for a GPU of this machine.")
         return self._with_chosen_ptx(archs)
 
     def resolve_aloud(self, toolkit: ArchSupport) -> ArchSet:

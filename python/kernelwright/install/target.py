@@ -147,5 +147,7 @@ def _arch_request(archs: str | None, config: Config, env: Environment) -> ArchRe
         )
     if request.source == "variable":
         # It may have been set for other machines, and what is installed must run on this one.
-        return replace(request, must_run_on=tuple(devices()), natively=True)
+        # PTX alone would not do, as the driver may be too old for it.
+        here = tuple(devices())
+        return replace(request, must_run_on=here, should_run_on=here)
     return request

@@ -38,7 +38,9 @@ def usual_request(spec: Kernel, machine: Machine) -> ArchRequest:
         env=Environment({TORCH_VARIABLE: machine.get(TORCH_VARIABLE)}),
         gpus=lambda: in_use,
     )
-    return replace(request, must_run_on=in_use)
+    # A process loads a kernel only once, and may go on to use it on its other cards.
+    others = set(machine.devices) - set(in_use) if request.source == "gpus" else ()
+    return replace(request, must_run_on=in_use, should_run_on=tuple(sorted(others)))
 
 
 def settings_for(spec: Kernel) -> Config:

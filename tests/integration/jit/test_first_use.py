@@ -81,6 +81,20 @@ def test_the_arch_is_that_of_the_visible_card(user):
     assert "it has code for 8.9, and the GPU in use is 8.0" in first_card
 
 
+def test_every_visible_card_is_served_if_the_sources_allow(user):
+    both = TWO_CARDS.replace("*out = 1;", "*out = 2;", 1)
+    both = both.replace('atoi(getenv("CUDA_VISIBLE_DEVICES"))', "1 - index")
+    driver = user.shared_library("libcuda.so.1", both)
+    here = {"LD_LIBRARY_PATH": driver.parent, "TORCH_CUDA_ARCH_LIST": ""}
+    assert user.load(**here, CUDA_VISIBLE_DEVICES="0,1") == "42 compile"
+    assert archs_in(*user.libraries) == ["8.0;8.9"]
+    earlier = set(user.libraries)
+    only_ada = "#if __CUDA_ARCH__ == 800\n#error too old\n#endif\n#define ANSWER 43\n"
+    user.write("demo/csrc/answer.h", only_ada)
+    assert user.load(**here, CUDA_VISIBLE_DEVICES="0,1") == "43 compile"
+    assert archs_in(*set(user.libraries) - earlier) == ["8.9"]
+
+
 def test_a_source_limited_to_one_chip_is_built_only_for_it(user):
     user.write(
         "demo/csrc/hopper.cu", '__global__ void wait() { asm("wgmma.fence.sync.aligned;"); }'

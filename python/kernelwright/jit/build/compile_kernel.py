@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -75,8 +76,17 @@ def compile_unless_cached(
         )
     key = library_cache.key_of(search.spec, search.sources, search.machine)
     with Store(env.cache_dir).making(key):
-        found = next(search.fitting(), None)
-        return found or search.found(COMPILE, _build_into_cache(search, request, env, verbose))
+        if found := next(search.fitting(), None):
+            return found
+        try:
+            path = _build_into_cache(search, request, env, verbose)
+        except CompileError:
+            if not request.should_run_on:
+                raise
+            # It may be only one of the other cards that the sources don't support.
+            path = _build_into_cache(search, replace(request, should_run_on=()), env, verbose)
+            notify(f"{search.spec.full_name} does not compile for this machine's other GPUs")
+        return search.found(COMPILE, path)
 
 
 def _build_into_cache(search: Search, request: ArchRequest, env: Environment, verbose: bool) -> str:
