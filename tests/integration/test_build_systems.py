@@ -7,8 +7,6 @@ import zipfile
 
 import pytest
 
-pytestmark = pytest.mark.slow
-
 
 def only_wheel(root):
     (entry,) = json.loads((root / "dist/manifest.json").read_text())["wheels"]
@@ -27,12 +25,14 @@ def test_cmakes_native_archs_are_the_cells(cli, project, tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "site") == b"42\n"
 
 
+@pytest.mark.slow
 def test_meson_finds_cuda(cli, project):
     root = project("meson")
     cli("build", root, "--cuda", "13.0", "--archs", "8.0")
     assert only_wheel(root)["archs"] == "8.0"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "script", "line", "cause"),
     [

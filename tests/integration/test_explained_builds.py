@@ -40,8 +40,9 @@ class Build:
         require_kernels(wheel, self.each.journal, snapshot)
 
     def refusal(self, *members):
-        with pytest.raises(WrongWheelError, match="has no kernels") as caught:
+        with pytest.raises(WrongWheelError) as caught:
             self.require_kernels(*members)
+        assert caught.value.code == "no-kernels"
         return str(caught.value)
 
 

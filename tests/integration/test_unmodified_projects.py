@@ -50,7 +50,7 @@ def test_a_project_that_asks_the_gpu_gets_the_cells_answer(cli, habit):
 
 def test_no_device_code_fails_and_init_finds_the_switch(cli, habit):
     root = habit("needs_a_switch")
-    assert "has no kernels" in cli("build", root, *ONE_CELL, status=1).stderr
+    assert "Error code: no-kernels" in cli("build", root, *ONE_CELL, status=1).stderr
 
     cli("init", root)
     # torch refuses every f target, and a cell ignores these two variables.
@@ -62,7 +62,7 @@ def test_no_device_code_fails_and_init_finds_the_switch(cli, habit):
 
 def test_a_swallowed_compile_error_fails_the_cell(cli, habit):
     done = cli("build", habit("swallows_errors"), *ONE_CELL, status=1)
-    assert "setup.py went on although extra.cu did not compile" in done.stderr
+    assert "Error code: swallowed-error" in done.stderr
     assert 'extra.cu(1): error: identifier "no_such_name" is undefined' in done.stderr
 
 
@@ -76,7 +76,8 @@ def test_a_binary_from_elsewhere_fails_the_cell(cli, habit, tmp_path):
     (root / "kernelwright.toml").unlink()
     done = cli("build", root, *ONE_CELL, status=1, PKG_RELEASE=release)
     assert "pkg/libkernel.so did not come from this build's compilers" in done.stderr
-    assert not list(root.glob("dist/*/*.whl")), "the earlier wheel must not pass for this one"
+    (kept,) = wheels(root)
+    assert kept["outdated"] and (root / "dist" / kept["path"]).exists()
 
 
 def test_without_ninja_and_with_flags_that_mislead_torch(cli, habit):
@@ -115,7 +116,7 @@ def test_git_the_parent_folder_and_an_unchanged_cell(cli, habit, tmp_path):
 
     notice.write_text("other")
     again = build()
-    assert "notice.txt changed" in again
+    assert "unchanged" not in again
     assert "Reused kernel.cu (" in again
     with zipfile.ZipFile(root / "dist" / wheels(root)[0]["path"]) as wheel:
         assert b"other" in wheel.read("pkg/version.py")

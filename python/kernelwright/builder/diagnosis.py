@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
 import os
 import re
 from collections.abc import Sequence
 
 from kernelwright.errors import BuildError
+from kernelwright.files import read_json
 from kernelwright.launcher.events import Compile
 from kernelwright.launcher.journal import Journal
+from kernelwright.launcher.shims import SETTINGS_NAME
 
 _ERROR = re.compile(
     r"\b(?:fatal error|error(?: #\S+)?|catastrophic error|(?:nvcc|ptxas|nvlink) fatal) *:"
@@ -21,15 +24,25 @@ _IN_FUNCTION = re.compile(r": in function .*:$", re.IGNORECASE)
 _OBJECT = re.compile(r"[^\s:;`']+\.o\b")
 #: The linker's own path, and a place in one of the temporary files that nvcc's steps compile.
 _LINKER_NOISE = re.compile(
-    r"^\S*\bld(?:\.\w+)?: |(?<!\S)(?:host\.cpp|tmpxft_\S+):\(\.[^\s)]*\):", re.MULTILINE
+    r"^\S*\bld(?:\.\w+)?: |(?<![^\s:])(?:host\.cpp|tmpxft_[^\s:]+):(?:\(\.[^\s)]*\):)?",
+    re.MULTILINE,
 )
 #: CMake indents the body of a message.
 _CMAKE_ERROR = re.compile(r"^CMake Error\b.*\n(?:(?: .*)?\n)*", re.MULTILINE)
 _MESON_ERROR = re.compile(r"^\S*meson\S*:\d+:\d+: ERROR: .*\n(?:.+\n)*", re.MULTILINE)
-#: What `python -m build` adds to every failure.
-_FRONTEND_ENDING = re.compile(r"^(?:TIP pass --|ERROR Backend ).*", re.MULTILINE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _PYTHON_ERROR = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b.*|error: .*)", re.MULTILINE)
+_MISSING_HEADER = re.compile(
+    r'fatal error: (?!Python\.h|THC/)(\S+): No such file|cannot open source file "(\S+)"'
+)
+#: As ninja, make, GCC, CMake and our own builder say it.
+_MISSING_SOURCE = re.compile(
+    r"ninja: error: '([^']+)', needed by .*missing|No rule to make target '([^']+)', needed by"
+    r"|^(?:cc1\w*|\S*g(?:cc|\+\+)): (?:fatal )?error: (.+): No such file"
+    r"|Cannot find source file:\s+(\S+)",
+    re.MULTILINE,
+)
+_SYSTEM_INCLUDES = ("/usr/include", "/usr/local/include", "/usr/local/cuda/include")
 _CONTEXT_LINES = 6
 _BUILD_SYSTEM_LINES = 12
 _LONGEST_LINE = 400
@@ -59,12 +72,6 @@ _CURES = (
     (
         r"(THC/\S+): No such file",
         "torch no longer has {0}. Use ATen's headers, or an older torch.",
-    ),
-    (
-        r"fatal error: (\S+): No such file|cannot open source file \"(\S+)\"",
-        "{0} was not found. If it belongs to a git submodule, run `git submodule update --init "
-        "--recursive`. If git ignores it, list it under `copy`. If a package provides it, list "
-        "that under `build-requires`.",
     ),
     (
         r"DeprecatedTypeProperties.* to .*ScalarType",
@@ -116,10 +123,6 @@ _CURES = (
         "Otherwise install it, and name its folder under `env`, as in CMAKE_PREFIX_PATH.",
     ),
     (
-        r"does not contain a CMakeLists\.txt",
-        "If that folder is a git submodule, run `git submodule update --init --recursive`.",
-    ),
-    (
         r"ran out of memory",
         "Split the source into smaller ones, or give the build more memory.",
     ),
@@ -169,20 +172,27 @@ def compile_error(failure: Compile, project: str, journal: Journal | None = None
     """
     messages = _COLOUR.sub("", failure.messages)
     shown = first_error(messages)
+    if error := _missing_source(shown, project):
+        return error
+    code = "compile-failed" if failure.sources else "link-failed"
     if failure.sources:
         heading = f"{', '.join(map(os.path.normpath, failure.sources))} did not compile"
         cure = cure_for(messages[max(0, messages.find(shown[:80])) :][:3000])
+        if found := _MISSING_HEADER.search(shown):
+            code, cure = "missing-header", _where_header_is(found[1] or found[2], journal)
     else:
         heading = f"{os.path.basename(failure.output)} did not link"
         cure = cure_for(messages)
         shown = _in_terms_of_sources(shown, journal.events(Compile) if journal else [])
-    return BuildError(_shortened(f"{heading}:\n{shown}", project), cure)
+    return BuildError(_shortened(f"{heading}:\n{shown}", project), cure, code=code)
 
 
 def build_system_error(lines: Sequence[str], project: str) -> BuildError | None:
     """Return the first error that CMake or meson reported in a build's output, if either did."""
     output = _COLOUR.sub("", "\n".join(lines)) + "\n"
     if found := _CMAKE_ERROR.search(output):
+        if error := _missing_source(found[0], project):
+            return error
         tool = "CMake"
     elif found := _MESON_ERROR.search(output):
         tool = "meson"
@@ -191,15 +201,52 @@ def build_system_error(lines: Sequence[str], project: str) -> BuildError | None:
     said = [line for line in found[0].removeprefix("../").splitlines() if line.strip()]
     shown = "\n".join(said[:_BUILD_SYSTEM_LINES])
     cure = cure_for(" ".join(found[0].split()))  # CMake wraps its messages.
-    return BuildError(_shortened(f"{tool} failed:\n{shown}", project), cure)
+    code = "missing-source" if "does not contain a CMakeLists" in found[0] else "configure-failed"
+    return BuildError(_shortened(f"{tool} failed:\n{shown}", project), cure, code=code)
 
 
-def script_error(lines: Sequence[str]) -> BuildError:
+def script_error(lines: Sequence[str], project: str = "") -> BuildError:
     """Make an error from the output of a build that failed although no compiler did."""
     output = "\n".join(lines)
+    if error := _missing_source(output, project):
+        return error
     causes = _PYTHON_ERROR.findall(output)
-    cause = causes[-1] if causes else first_error(_FRONTEND_ENDING.sub("", output))
-    return BuildError(f"The project's build failed:\n{_shortened(cause)}", cure_for(cause))
+    cause = causes[-1] if causes else first_error(output)
+    message = f"The project's build failed:\n{_shortened(cause, project)}"
+    return BuildError(message, cure_for(cause), code="script-failed")
+
+
+def _missing_source(output: str, project: str) -> BuildError | None:
+    found = _MISSING_SOURCE.search(output)
+    if not found:
+        return None
+    name = _shortened(os.path.normpath(next(filter(None, found.groups()))), project)
+    advice = ""
+    if project and os.path.isfile(f"{project}/PKG-INFO"):
+        advice = "The project's sdist is incomplete. Name its repository instead, as git+URL."
+    return BuildError(f"The build needs {name}, which is not there.", advice, code="missing-source")
+
+
+def _where_header_is(name: str, journal: Journal | None) -> str:
+    """Return advice for a header that the compiler did not find."""
+    settings = read_json(journal.folder.with_name(SETTINGS_NAME)) if journal else None
+    cuda_home = settings and settings["cuda_home"]
+    for folder in ("include", "include/cccl") if cuda_home else ():
+        if os.path.isfile(f"{cuda_home}/{folder}/{name}"):
+            return (
+                f"{name} is in the toolkit's $CUDA_HOME/{folder}, which this command doesn't "
+                "search. Add that folder to the extension's include_dirs."
+            )
+    for folder in (*_SYSTEM_INCLUDES, *glob.glob("/usr/include/*/")):
+        if os.path.isfile(os.path.join(folder, name)):
+            cure = "Add that folder to the extension's include_dirs, or to CPATH under `env`."
+            if folder in _SYSTEM_INCLUDES or "-linux-" in folder:
+                cure = "Pass --system to build with this machine's compiler and headers."
+            return f"{name} is in {folder.rstrip('/')}, which this build doesn't search. {cure}"
+    return (
+        f"{name} was not found. If a Python package provides it, list that under "
+        "`build-requires`. Otherwise install it, and add its folder to CPATH under `env`."
+    )
 
 
 def _in_terms_of_sources(shown: str, compiles: Sequence[Compile]) -> str:

@@ -13,6 +13,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 from kernelwright.process import Interrupted, stopping_on_signals
 from kernelwright.reporting import to_stderr
+from kernelwright.text import with_set_options
 
 _COMMAND_MODULES = (install, build, plan, verify, release, cache, warm)
 
@@ -31,6 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with stopping_on_signals():
             return int(options.run(options, Environment.current()) or 0)
     except KernelwrightError as error:
+        if words[:1] == ["install"]:
+            error.advice = with_set_options(error.advice)
         to_stderr(error.report())
         return error.exit_status
     except BrokenPipeError:

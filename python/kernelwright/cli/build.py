@@ -15,17 +15,22 @@ from kernelwright.errors import InputError
 from kernelwright.pipeline.dist import Dist
 from kernelwright.pipeline.summary import keep_row, summary
 from kernelwright.project.combined_wheels import Combination, combinations
+from kernelwright.project.declared import build_system
 from kernelwright.reporting import to_stderr, to_stdout
 
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "build", build, "Build, repair and verify a project's matrix.")
+    details = """Each cell runs the project's own build in a private copy of its folder. A wheel
+    that comes out as it was is reported as unchanged. A cell that fails keeps its last wheel."""
+    parser = add_command(
+        commands, "build", build, "Build, repair and verify a project's matrix.", details
+    )
     add_matrix(parser, any_source=True)
     parser.add_argument("--out", type=Path, metavar="DIR", help="where wheels go (default: dist)")
     for name, meaning in (
         ("--combine", "also join the cells of each Python into one wheel, in dist/combined"),
-        ("--force", "run setup.py even if nothing changed"),
-        ("--verbose", "show the build's output and every compiler command; implies --force"),
+        ("--force", "report a wheel as built, and combine again, even if nothing changed"),
+        ("--verbose", "show the build's output and every compiler command"),
         ("--report", "show time and peak memory by source, arch and step"),
         ("--self-check", "also compile the plain way, and fail if the code differs"),
         ("--plain", "no trimming, no splitting into steps and no cache"),
@@ -49,12 +54,15 @@ def build(options: argparse.Namespace, env: Environment) -> int:
         to_stdout(f"Dropped {each.what}: {each.reason}")
     dist = Dist(options.out or project.root / "dist", options.origin)
     env = _with_switches(env, options)
-    force = options.force or options.verbose or options.self_check
+    force = options.force or options.self_check
     to_combine = []
     if options.combine or project.config.combine:
         to_combine = _combinations_with(matrix.cells, options, env)
     with build_display(env) as watch:
-        run = Run(project, dist, env, force, options.report, watch=watch)
+        is_fetched = isinstance(options.origin, str)
+        run = Run(
+            project, dist, env, force, options.report, watch=watch, advises_options=is_fetched
+        )
         outcomes = [(each.cell.id, *each[1:]) for each in run.build(matrix.cells)]
         outcomes += [(*each, ()) for each in combine_in_dist(run, to_combine)]
     status = 0
@@ -91,7 +99,8 @@ def shell(options: argparse.Namespace, env: Environment) -> int:
             to_stdout(
                 f"A copy of the project, set up as {matrix.cells[0].id}. It goes when you leave."
             )
-            to_stdout("Build with: python -m build --wheel --no-isolation --skip-dependency-check")
+            backend = build_system(space.project).backend.partition(":")[0]
+            to_stdout(f"""Build with: python -c 'import {backend} as b; b.build_wheel("dist")'""")
         return process.attach(command, env=space.variables, cwd=space.project)
 
 

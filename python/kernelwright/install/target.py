@@ -44,6 +44,7 @@ class TargetRun(Run):
     """A run whose cell is built against the torch of `target`."""
 
     target: TargetEnvironment = field(kw_only=True)
+    advises_options: bool = True
 
     def tools(self, cell: Cell, *, to_build: bool = False) -> Tools:
         project = project_of(cell, self.project)

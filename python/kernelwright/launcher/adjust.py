@@ -24,6 +24,8 @@ from kernelwright.launcher.settings import Settings
 from kernelwright.launcher.steps import StepFailed
 
 ARCH_OPTIONS = ("-gencode", "-arch", "-code")
+#: The standards that a torch may refuse, by the end of their names.
+_CXX_YEARS = {"11": 11, "0x": 11, "14": 14, "1y": 14, "17": 17, "1z": 17, "20": 20, "2a": 20}
 
 Note = Callable[[str], None]
 
@@ -77,11 +79,14 @@ def refuse_native_cpu(line: CommandLine) -> None:
 def with_cxx_std(line: CommandLine, settings: Settings, note: Note) -> CommandLine:
     """The command with the C++ standard that `cxx-std` asks for. C is left alone."""
     pinned = line.last("-std")
-    if settings.cxx_std is None or (pinned and "++" not in pinned):
+    standard, least = settings.cxx_std, settings.least_cxx_std
+    if not standard and least and pinned and _CXX_YEARS.get(pinned[-2:], least) < least:
+        standard = least
+    if standard is None or (pinned and "++" not in pinned):
         return line
     if not pinned and all(source.endswith(".c") for source in line.sources):
         return line
-    wanted = f"{'gnu' if pinned and pinned.startswith('gnu') else 'c'}++{settings.cxx_std}"
+    wanted = f"{'gnu' if pinned and pinned.startswith('gnu') else 'c'}++{standard}"
     if pinned != wanted:
         note(f"cxx-std: -std={wanted} " + (f"replaced -std={pinned}." if pinned else "was added."))
     return line.without(["-std"]).plus([Argument("-std", wanted, (f"-std={wanted}",))])

@@ -101,6 +101,12 @@ class Planned(NamedTuple):
     sources: Sequence[str]
 
 
+class Started(NamedTuple):
+    """A shim was called. Build systems such as CMake announce nothing before that."""
+
+    sources: Sequence[str]
+
+
 class Cubins(NamedTuple):
     """The size of a source's device code, and of the line information in it."""
 

@@ -22,7 +22,7 @@ from kernelwright.launcher.cache import freshness
 from kernelwright.launcher.command_line import Argument, CommandLine
 from kernelwright.launcher.compiler_identity import CannotSplit
 from kernelwright.launcher.dependency_files import write_depfile
-from kernelwright.launcher.events import Compile, Invocation
+from kernelwright.launcher.events import Compile, Invocation, Started
 from kernelwright.launcher.gcc.host_recipe import HostRecipe, Recipe
 from kernelwright.launcher.gcc.preprocess import Trim
 from kernelwright.launcher.nvcc.cmake_probe import with_cell_gpus
@@ -74,6 +74,7 @@ class _Job:
         self._journal = self._runner.journal
         self._journal.folder.mkdir(parents=True, exist_ok=True)
         self._event = Compile([absolute(each) for each in given.sources], absolute(given.output))
+        self._journal.add(Started(self._event.sources))
         self._line = self._adjusted(given)
         # Debuggers and profilers need the real paths, unless the binary leaves this machine.
         has_debug_info = any(_DEBUG_INFO.match(each.name) for each in self._line)

@@ -47,6 +47,8 @@ class Settings(NamedTuple):
     #: What the project was told to build, where torch refuses to be told `archs`.
     stand_in_archs: str = ""
     cxx_std: int | None = None
+    #: Without `cxx_std`, an older standard that a command names is raised to this.
+    least_cxx_std: int | None = None
     #: Flags that are taken out of every command.
     drop_flags: list[str] = []  # noqa: RUF012
     #: Whether the output leaves this machine, and so may hold neither its paths nor its CPU's code.

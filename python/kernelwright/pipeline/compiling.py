@@ -25,6 +25,7 @@ from kernelwright.pipeline.status.progress import repeating
 from kernelwright.pipeline.status.source_counter import SourceCounter
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.snapshot import Snapshot
+from kernelwright.project.checkout.submodules import submodule_notes
 from kernelwright.wheel.contents import read_contents
 from kernelwright.wheel.libraries import matches
 
@@ -35,8 +36,9 @@ _KEPT_LINES = 50_000
 
 def build_wheel(space: Workspace, config: Config, snapshot: Snapshot, log: CellLog) -> Path:
     """Run the project's build backend in the cell, and return the wheel that it wrote."""
-    own_files = {str(space.top / name) for name in snapshot.files}
-    counter = SourceCounter(space.journal, space.project, own_files, log)
+    own_files = {str(space.top / name) for name in (*snapshot.files, *snapshot.ignored)}
+    phase = "comparing" if space.settings.self_check else "compiling"
+    counter = SourceCounter(space.journal, space.project, own_files, log, phase)
     output: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
 
     def on_line(line: str) -> None:
@@ -60,10 +62,11 @@ def require_success(
         each for each in failures if any(map(is_own, map(os.path.normpath, each.sources)))
     ]
     if built is None:
-        raise _cause(output, failures, of_project, space)
+        raise _with_submodules(_cause(output, failures, of_project, space), space.project)
     if of_project:
         error = compile_error(of_project[0], str(space.project), space.journal)
-        raise WrongWheelError(f"setup.py went on although {error.message}", error.advice)
+        message = f"setup.py went on although {error.message}"
+        raise WrongWheelError(message, error.advice, code="swallowed-error")
     return built
 
 
@@ -85,7 +88,16 @@ def require_compiled_here(wheel: Path, journal: Journal, config: Config) -> None
             "If setup.py downloads a prebuilt wheel, set its switch (often <NAME>_FORCE_BUILD) "
             "under `env`. If the file is left over from another build, remove it. If it is "
             "meant to ship as it is, list it under `prebuilt`.",
+            code="foreign-binary",
         )
+
+
+def _with_submodules(error: KernelwrightError, project: Path) -> KernelwrightError:
+    """Return the error. If a file was missing and a submodule is empty, that becomes the advice."""
+    notes = submodule_notes(project)
+    if notes and error.code in ("missing-header", "missing-source"):
+        return BuildError(error.message, notes[0], code=error.code)
+    return error
 
 
 def _lasting_failures(journal: Journal) -> list[Compile]:
@@ -113,4 +125,4 @@ def _cause(
     if ours := journal.events(ScriptError):
         kind = InputError if ours[-1].status == InputError.exit_status else BuildError
         return kind(ours[-1].message, ours[-1].advice, code=ours[-1].code)
-    return script_error(output)
+    return script_error(output, project)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import zipfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright.binary.elf import read_elf
@@ -14,11 +14,12 @@ from kernelwright.errors import WrongWheelError
 from kernelwright.launcher.events import Compile, Link, UnsetVariables
 from kernelwright.launcher.journal import Journal
 from kernelwright.project.checkout.snapshot import Snapshot
+from kernelwright.project.checkout.submodules import submodule_notes
+from kernelwright.text import some_of
 from kernelwright.verify.inventory import has_kernels
 from kernelwright.wheel.contents import read_contents
 
 _HOST_SUFFIXES = (".c", ".cc", ".cpp", ".cxx")
-_NAMES_SHOWN = 3
 _WITHOUT_KERNELS = "set device-code = false."
 
 
@@ -30,7 +31,7 @@ def require_kernels(wheel: Path, journal: Journal, snapshot: Snapshot) -> None:
             return
         has_binaries = bool(contents.binaries)
     cause, advice = _explain(wheel, has_binaries, journal, snapshot)
-    raise WrongWheelError(f"The wheel has no kernels: {cause}", advice)
+    raise WrongWheelError(f"The wheel has no kernels: {cause}", advice, code="no-kernels")
 
 
 def _explain(
@@ -41,12 +42,12 @@ def _explain(
     left_out = [each.name for each in libraries if _has_kernels(Path(each.copy))]
     if left_out:
         return (
-            f"the build made {_some(left_out)}, but did not package it.",
+            f"the build made {some_of(left_out)}, but did not package it.",
             "Have the build copy each library into the package before the wheel is made, and list "
             "it as package data. With CMake or meson, give it an install rule.",
         )
 
-    paths = [snapshot.top / name for name in snapshot.files]
+    paths = [snapshot.top / name for name in (*snapshot.files, *snapshot.ignored)]
     files = [os.path.relpath(p, snapshot.project) for p in paths if snapshot.project in p.parents]
     cuda_sources = [name for name in files if name.endswith(".cu")]
     compiled = {
@@ -54,17 +55,16 @@ def _explain(
     }
     if used := [name for name in cuda_sources if os.path.basename(name) in compiled]:
         return (
-            f"the build compiled {_some(used)}, but no library got a kernel from there.",
+            f"the build compiled {some_of(used)}, but no library got a kernel from there.",
             "See whether the objects are linked, and whether an #if leaves the kernels out. If the "
             f"project only calls CUDA's libraries, {_WITHOUT_KERNELS}",
         )
     if cuda_sources:
         return _not_compiled(cuda_sources, wheel, has_binaries, journal)
     if has_binaries or any(name.endswith(_HOST_SUFFIXES) for name in files):
-        return (
-            "the project has no .cu file.",
-            f"If it only calls CUDA's libraries, {_WITHOUT_KERNELS} If its kernels are in a git "
-            "submodule, run `git submodule update --init --recursive`.",
+        advice = f"If it only calls CUDA's libraries, {_WITHOUT_KERNELS}"
+        return "the project has no .cu file.", " ".join(
+            [advice, *submodule_notes(snapshot.project)]
         )
     return (
         "it is a pure Python package, with nothing to compile.",
@@ -77,12 +77,12 @@ def _not_compiled(
     cuda_sources: Sequence[str], wheel: Path, has_binaries: bool, journal: Journal
 ) -> tuple[str, str]:
     """Return the cause and the advice where the build left all of its CUDA sources alone."""
-    cause = f"the build did not compile {_some(cuda_sources)}."
+    cause = f"the build did not compile {some_of(cuda_sources)}."
     advice = "See what its build script asks of the machine before it adds them."
     if unset := sorted({name for event in journal.events(UnsetVariables) for name in event.names}):
         advice = (
             f"Its build script read these variables, which are not set: {', '.join(unset)}. "
-            "If one is its switch for CUDA, set it under `env`, or with --set env.NAME=1."
+            "If one is its switch for CUDA, set it under `env`."
         )
     with zipfile.ZipFile(wheel) as archive:
         ships_sources = any(name.endswith(".cu") for name in archive.namelist())
@@ -106,10 +106,3 @@ def _is_library(linked: Path) -> bool:
         elf = read_elf(linked)
         return elf.is_linked and not elf.is_program
     return False
-
-
-def _some(names: Iterable[str]) -> str:
-    """Return the first few names, and the number of the others."""
-    listed = sorted(set(names))
-    others = len(listed) - _NAMES_SHOWN
-    return ", ".join(listed[:_NAMES_SHOWN]) + (f" and {others} more" if others > 0 else "")

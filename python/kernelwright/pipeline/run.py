@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import itertools
 import os
 import threading
 import time
@@ -17,6 +17,7 @@ from typing import NamedTuple
 from kernelwright.builder.launcher_setup import machine_limits
 from kernelwright.builder.step_report import steps_table, trace
 from kernelwright.cell import Cell
+from kernelwright.config import Config
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, KernelwrightError
 from kernelwright.files import write_json
@@ -25,16 +26,14 @@ from kernelwright.launcher.events import Retry, Step
 from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.finishing import finish, preparing_to_finish
-from kernelwright.pipeline.ignored_sources import build_minding_ignored
 from kernelwright.pipeline.no_kernels import require_kernels
-from kernelwright.pipeline.status.download_meter import CELL_THREAD, DownloadMeter
-from kernelwright.pipeline.status.line_info import line_info_hints
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.status.progress import Watch, repeating
+from kernelwright.pipeline.summary import line_info_hints
 from kernelwright.pipeline.tools import Tools, tools_for
+from kernelwright.pipeline.variables import left_out
 from kernelwright.pipeline.workspace import Workspace, workspace
-from kernelwright.project.checkout.bulk import bulk_note
-from kernelwright.project.checkout.frozen_files import FrozenFiles
+from kernelwright.project.checkout.file_use import noting_use
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.companions import project_of, snapshot_of
 from kernelwright.project.declared import build_requirements
@@ -42,6 +41,7 @@ from kernelwright.project.planning import Project
 from kernelwright.provision.home.room import Turns
 from kernelwright.provision.lock_file import active_lock, pins_for
 from kernelwright.reporting import reporting_here, reporting_to, say
+from kernelwright.text import some_of, with_set_options
 from kernelwright.toolchain.host import probe_compile
 
 #: What a cell's setup.py holds, with torch imported, while its compilers run.
@@ -75,6 +75,8 @@ class Run:
     on_built: Callable[[Cell, Workspace], None] = lambda cell, space: None
     #: A live display of each cell's progress. Without one, progress is shown as plain lines.
     watch: Watch | None = None
+    #: Whether the project is someone else's, so that advice names settings as --set options.
+    advises_options: bool = False
 
     def build(self, cells: Sequence[Cell]) -> list[Outcome]:
         """Build the cells side by side, and return their outcomes in the same order."""
@@ -86,10 +88,6 @@ class Run:
         by_root = {each.root: each for each in projects.values()}
         snapshots = {root: self._snapshot(each) for root, each in by_root.items()}
         self.dist.note_sources(self._fingerprints(snapshots))
-        if bulk := {name: size for each in snapshots.values() for name, size in each.bulk.items()}:
-            say(bulk_note(bulk))
-        cleanup = contextlib.ExitStack()
-        frozen = {root: FrozenFiles(each, self.env, cleanup) for root, each in snapshots.items()}
         at_once = max(
             1, min(limits.cores, 2 + limits.cores // 4, limits.memory_bytes // _BYTES_PER_CELL)
         )
@@ -100,13 +98,12 @@ class Run:
             with turns.of(cell):
                 if interrupted.is_set():
                     return None
-                return self._outcome(cell, project, frozen[project.root])
+                return self._outcome(cell, project, snapshots[project.root])
 
         outcomes = []
-        with (
-            cleanup,
-            ThreadPoolExecutor(at_once, CELL_THREAD) as pool,
-        ):
+        with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(at_once) as pool:
+            for root, each in snapshots.items():
+                snapshots[root] = cleanup.enter_context(each.frozen_in(self.env.cache_dir / "work"))
             try:
                 for outcome in filter(
                     None, pool.map(reporting_here(build_one), turns.in_order(cells))
@@ -130,11 +127,41 @@ class Run:
         return dict(sorted(found.items()))
 
     @contextlib.contextmanager
-    def entering(self, cell: Cell) -> Iterator[Workspace]:
+    def entering(self, cell: Cell, *, with_ignored: bool = True) -> Iterator[Workspace]:
         """Set up the cell's workspace as its build would find it, without building."""
         tools, project = self.tools(cell), project_of(cell, self.project)
-        with workspace(cell, project.config, self._snapshot(project), tools, self.env) as space:
+        snapshot = self._snapshot(project)
+        if not with_ignored:
+            snapshot = snapshot.without_ignored()
+        if snapshot.bulk:
+            say(f"Not copied, as `copy` doesn't list this data: {some_of(snapshot.bulk)}.")
+        with workspace(cell, project.config, snapshot, tools, self.env) as space:
             yield space
+
+    def require_committed(self, cell: Cell) -> None:
+        """Raise if the cell's build reads a file that git ignores. That takes a build to see."""
+        project = project_of(cell, self.project)
+        snapshot = self._snapshot(project)
+        if not snapshot.ignored:
+            return
+        say(f"Building {cell.id} to see if it uses what git ignores: {some_of(snapshot.ignored)}")
+        log = CellLog(cell.id, self.dist.log_of(cell.id), verbose=False)
+        with workspace(cell, project.config, snapshot, self.tools(cell), self.env) as space:
+            snapshot.plant_stand_ins(space.top)
+            # A failure for another reason is left to the build that follows.
+            with (
+                noting_use(space.top, snapshot.ignored) as use,
+                contextlib.suppress(KernelwrightError),
+            ):
+                build_wheel(space, project.config, snapshot, log)
+        if used := use.opened - use.changed:  # The build writes the changed ones itself.
+            names = (os.path.relpath(snapshot.top / name, project.root) for name in used)
+            raise InputError(
+                f"A release holds only what is committed, but the build uses {some_of(names, 10)}, "
+                "which git ignores.",
+                "Commit each, or list it under `copy`. If it is a leftover, delete it.",
+                code="ignored-files",
+            )
 
     def _snapshot(self, project: Project) -> Snapshot:
         return snapshot_of(project, self.dist.folder, self.env)
@@ -146,7 +173,7 @@ class Run:
         requirements = build_requirements(project.root, project.config)
         return tools_for(cell, requirements, self.env, pins, project if to_build else None)
 
-    def _outcome(self, cell: Cell, project: Project, files: FrozenFiles) -> Outcome:
+    def _outcome(self, cell: Cell, project: Project, snapshot: Snapshot) -> Outcome:
         """Build one cell, and turn any failure into its outcome."""
         started = time.monotonic()
         verbose = bool(self.env.switch("KERNELWRIGHT_VERBOSE"))
@@ -157,23 +184,25 @@ class Run:
                 reporting_to(log.say),
                 self.watch(log.progress) if self.watch else repeating(log.give_sign_of_life, 1),
             ):
-                entry, unchanged = self._build_cell(cell, project, files, log)
+                entry, unchanged = self._build_cell(cell, project, snapshot, log)
             return Outcome(cell, time.monotonic() - started, entry, None, unchanged, log.hints)
         except KernelwrightError as error:
             failure = error
         except Exception as error:
             log.detail(traceback.format_exc())
             failure = BuildError(f"{type(error).__name__}: {error}")
-        log.detail(str(failure))
+        if self.advises_options:
+            failure.advice = with_set_options(failure.advice)
+        log.detail(failure.report())
         say(f"[{cell.id}] Failed")
         return Outcome(cell, time.monotonic() - started, None, failure)
 
     def _build_cell(
-        self, cell: Cell, project: Project, files: FrozenFiles, log: CellLog
+        self, cell: Cell, project: Project, snapshot: Snapshot, log: CellLog
     ) -> tuple[Entry, bool]:
         """Build the cell. Return its entry, and whether the wheel came out as it was before."""
         config, env = project.config, self.env
-        log.progress.enter("installing", DownloadMeter())
+        log.progress.enter("installing")
         tools = self.tools(cell, to_build=True)
         log.progress.enter("preparing")
         earlier = None if self.force else self.dist.intact(cell.id)
@@ -183,29 +212,53 @@ class Run:
             f"Building{for_archs} with nvcc {toolkit.version}, {host.version}, torch "
             f"{tools.torch.version} and Python {cell.python}"
         )
-        snapshot = files.for_a_cell()
+        if unused := set(left_out(cell, env, portable=tools.duties.portable)) - config.env.keys():
+            advice = "To use one, set it under `env`, or pass --system."
+            log.say(f"Left out of this build: your {', '.join(sorted(unused))}. {advice}")
         if cell.system:
             probe_compile(toolkit, host, env)
         with (
-            workspace(cell, config, snapshot, tools, env) as space,
             preparing_to_finish(cell, tools, env) as probe,
+            self._built(cell, config, snapshot, tools, log) as (space, built),
         ):
-            build = functools.partial(build_wheel, space, config, snapshot, log)
-            try:
-                built = build_minding_ignored(space, snapshot, build)
-            finally:
-                self._report(space, cell, log)
             require_compiled_here(built, space.journal, config)
             if cell.archs:
                 require_kernels(built, space.journal, snapshot)
             log.progress.enter("verifying")
             log.step("Repairing and verifying")
             wheel, record, report = finish(built, cell, project, tools, space, env, log, probe)
-            files.require_intact()
             entry = self.dist.publish(wheel, record, str(report.archs), snapshot.fingerprint)
             log.say("Verified")
             self.on_built(cell, space)
         return entry, earlier is not None and earlier.sha256 == entry.sha256
+
+    @contextlib.contextmanager
+    def _built(
+        self, cell: Cell, config: Config, snapshot: Snapshot, tools: Tools, log: CellLog
+    ) -> Iterator[tuple[Workspace, Path]]:
+        """Run the project's build, and yield its workspace and its wheel.
+
+        Bulky data has hollow stand-ins. If the build touches any, its result counts for nothing,
+        and it runs again with those files, and each further time with more of their neighbours.
+        """
+        for attempt in itertools.count():
+            with workspace(cell, config, snapshot, tools, self.env) as space:
+                snapshot.plant_stand_ins(space.top)
+                result: Path | KernelwrightError
+                with noting_use(space.top, snapshot.bulk) as use:
+                    try:
+                        result = build_wheel(space, config, snapshot, log)
+                    except KernelwrightError as error:
+                        result = error
+                needed = use.opened | use.changed
+                if not needed:
+                    self._report(space, cell, log)
+                    if isinstance(result, KernelwrightError):
+                        raise result
+                    yield space, result
+                    return
+            log.say(f"Building again with {some_of(needed)}. To save that, list it under `copy`.")
+            snapshot = snapshot.with_bulk(needed, levels=attempt)
 
     def _report(self, space: Workspace, cell: Cell, log: CellLog) -> None:
         """Log the build's notes and steps, and write its trace."""

@@ -10,12 +10,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.files import read_json, write_json
+from kernelwright.launcher.events import Cubins, Unshared
+from kernelwright.launcher.journal import Journal
 from kernelwright.ownership import remove_recognised
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.text import size_text, table_text
 
 _ROW_SUFFIX = ".result.json"
 _WIDTH = 79
+#: Below this much device code, no share of it is worth a word.
+_NOTABLE_BYTES = 1 << 20
+_NOTABLE_SHARE = 0.25
+_CURE = 'Unless you profile these wheels, set drop-flags = ["-lineinfo"].'
 
 
 class _Row(NamedTuple):
@@ -48,6 +54,21 @@ def keep_row(
     write_json(dist.log_of(cell_id, _ROW_SUFFIX), list(row))
 
 
+def line_info_hints(journal: Journal) -> list[str]:
+    """Return what the summary should say about line information in this build, if anything."""
+    costs = []
+    if journal.events(Unshared):
+        costs.append("kept the cell from reusing kernels that were already compiled")
+
+    # A self-check compiles a source again, and the first compile is the one that ships.
+    by_source = {event.source: event for event in reversed(journal.events(Cubins))}
+    all_bytes = sum(event.all_bytes for event in by_source.values())
+    line_bytes = sum(event.line_info_bytes for event in by_source.values())
+    if all_bytes >= _NOTABLE_BYTES and line_bytes > _NOTABLE_SHARE * all_bytes:
+        costs.append(f"takes {line_bytes / all_bytes:.0%} of the device code that was compiled")
+    return [f"-lineinfo {cost}. {_CURE}" for cost in costs]
+
+
 def forget_row(dist: Dist, cell_id: str) -> None:
     """Delete the row that an earlier run stored for this cell."""
     remove_recognised(dist.log_of(cell_id, _ROW_SUFFIX), lambda file: _is_row(file, cell_id))
@@ -64,9 +85,12 @@ def summary(dist: Dist, cell_ids: Iterable[str]) -> str:
     folder = dist.folder
     with contextlib.suppress(ValueError):  # It keeps its full name if it lies elsewhere.
         folder = folder.relative_to(Path.cwd())
+    logs = dist.log_of("").parent.relative_to(dist.folder)
     results = [[row.cell, row.result, row.time, row.size] for row in rows]
     table = table_text(["cell", "result", "time", "size"], results)
-    return "\n\n".join([table, *_wheels(rows, folder), *_hints(rows), _next_step(rows, folder)])
+    return "\n\n".join(
+        [table, *_wheels(rows, folder), *_hints(rows), _next_step(rows, folder, logs)]
+    )
 
 
 def _wheels(rows: Sequence[_Row], folder: Path) -> list[str]:
@@ -98,11 +122,11 @@ def _hints(rows: Sequence[_Row]) -> list[str]:
     return paragraphs
 
 
-def _next_step(rows: Sequence[_Row], folder: Path) -> str:
+def _next_step(rows: Sequence[_Row], folder: Path, logs: Path) -> str:
     missing = [row for row in rows if not row.wheel]
     if missing:
         return (
-            f"Wheels missing: {len(missing)} of {len(rows)}. The logs are in {folder / 'logs'}.\n"
+            f"Wheels missing: {len(missing)} of {len(rows)}. The logs are in {folder / logs}.\n"
             "Next: mend the error above, and build again. What was compiled is kept."
         )
     wheel = shlex.quote(str(folder / rows[0].wheel)) if len(rows) == 1 else "WHEEL"

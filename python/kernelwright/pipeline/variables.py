@@ -15,28 +15,44 @@ from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.launcher.shims import SETTINGS_NAME
 from kernelwright.toolchain.torch import TorchInstall
 
-#: These would steer the build to another toolkit, compiler, arch list or Python.
+#: These would steer the build to another toolkit, arch list, Python or repository.
 _NEVER_PASSED = re.compile(
-    r"CUDA_(HOME|PATH|ROOT)|CUDAToolkit_ROOT|CUDA(CXX|HOSTCXX|ARCHS)|\w+_ARCH_LIST|NVCC_(\w+_FLAGS|CCBIN)"
-    r"|PYTORCH_NVCC|CC|CXX|LD(CXX)?SHARED|PYTHON(HOME|STARTUP|SAFEPATH)|GIT_(DIR|WORK_TREE|INDEX_FILE)"
-    r"|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS|EXACT_ARCHS)"
+    r"CUDA_(HOME|PATH|ROOT)|CUDAToolkit_ROOT|CUDAARCHS|\w+_ARCH_LIST|PYTHON(HOME|STARTUP|SAFEPATH)"
+    r"|GIT_(DIR|WORK_TREE|INDEX_FILE)|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS|EXACT_ARCHS)"
 )
-#: These belong to the installed toolchain, which only system mode uses.
-_ONLY_FOR_SYSTEM = re.compile(
-    r"(C|CXX|CPP|LD)FLAGS|(C|C_INCLUDE_|CPLUS_INCLUDE_|LIBRARY_|COMPILER_)PATH|GCC_EXEC_PREFIX"
-    r"|AR|AS|LD|CPP|RANLIB|STRIP|PYTHONPATH|VIRTUAL_ENV|CONDA_(PREFIX|BUILD_SYSROOT)"
+#: The shims take the place of these. In system mode they lead to what the first three name.
+_COMPILERS = re.compile(r"CC|CXX|NVCC_CCBIN|CUDA(HOST)?CXX|PYTORCH_NVCC|LD(CXX)?SHARED")
+#: These are parts of the installed toolchain, which only system mode uses.
+_TOOLCHAIN = re.compile(
+    r"COMPILER_PATH|GCC_EXEC_PREFIX|CONDA_BUILD_SYSROOT|AR|AS|LD|CPP|RANLIB|STRIP"
 )
+#: These tie a build to this machine. A wheel for others must not depend on who built it.
+_FLAGS_AND_PATHS = re.compile(
+    r"(C|CXX|CPP|LD|NVCC_\w+_)FLAGS|(C|C_INCLUDE_|CPLUS_INCLUDE_|LIBRARY_|PYTHON)PATH"
+)
+_USERS_ENVIRONMENT = ("VIRTUAL_ENV", "CONDA_PREFIX")
 _TORCH_ACCEPTS = re.compile(r"supported_arches = \[(.*?)\]", re.DOTALL)
 
 
-def inherited(cell: Cell, env: Environment) -> dict[str, str]:
+def inherited(cell: Cell, env: Environment, *, portable: bool) -> dict[str, str]:
     """Return the variables that a cell takes from the caller's environment."""
+    dropped = set(left_out(cell, env, portable=portable))
+    if portable and not cell.system:
+        dropped.update(_USERS_ENVIRONMENT)
     return {
         name: value
         for name, value in env.variables.items()
-        if not _NEVER_PASSED.fullmatch(name)
-        if cell.system or not _ONLY_FOR_SYSTEM.fullmatch(name)
+        if not (name in dropped or _NEVER_PASSED.fullmatch(name) or _COMPILERS.fullmatch(name))
     }
+
+
+def left_out(cell: Cell, env: Environment, *, portable: bool) -> list[str]:
+    """Return the caller's variables that a build by pip would follow, and the cell does not."""
+    if cell.system:
+        names = set(filter(_COMPILERS.fullmatch, env.variables)) - {"CC", "CXX", "NVCC_CCBIN"}
+        return sorted(names)
+    kinds = [_COMPILERS, _TOOLCHAIN, *([_FLAGS_AND_PATHS] if portable else [])]
+    return sorted(name for name in env.variables if any(kind.fullmatch(name) for kind in kinds))
 
 
 def set_by_cell(
@@ -49,7 +65,6 @@ def set_by_cell(
         **(_naming_cuda(settings) if settings.nvcc else {"FORCE_CUDA": "0", "USE_CUDA": "0"}),
         "CC": f"{shims}/gcc",
         "CXX": f"{shims}/g++",
-        "CUDA_VISIBLE_DEVICES": "",
         "TORCH_NO_COMPILER_WRAPPER": "1",
         "MAX_JOBS": str(jobs_at_once(settings)),
         "PATH": os.pathsep.join([*toolkit_programs, shims, *map(str, programs)]),

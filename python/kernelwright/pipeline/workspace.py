@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shlex
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,6 +24,7 @@ from kernelwright.config import Config
 from kernelwright.config.loading import OUTSIDE_VARIABLE
 from kernelwright.config.model import OutsideSettings
 from kernelwright.config.switches import Switches
+from kernelwright.devices import find_gpus
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError
 from kernelwright.files import (
@@ -34,16 +37,18 @@ from kernelwright.files import (
     write_atomically,
 )
 from kernelwright.launcher.journal import Journal
-from kernelwright.launcher.settings import Settings
+from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.launcher.shims import bypassing_caches, write_shims
 from kernelwright.ownership import CELL_FOLDER
 from kernelwright.pipeline import variables
+from kernelwright.pipeline.hook import pretend_gpu
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.declared import build_system
 from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
 from kernelwright.toolchain.view import add_nvcc, toolkit_view
+from kernelwright.versions import cxx_std_of
 
 _SITE_CUSTOMIZE = "from kernelwright.pipeline.hook import install\n\ninstall()\n"
 
@@ -116,7 +121,7 @@ def workspace(
     # A build sees its working folder under the real name, so an alias won't do.
     base = env.cache_dir.resolve() if is_plain(env.cache_dir.resolve()) else private_temp_folder()
     folder = base / "work" / f"{cell.id[:60]}-{digest(str(snapshot.project), cell.id)[:10]}"
-    with locked(folder.with_name(f"{folder.name}.lock")):
+    with locked(folder.with_name(f"{folder.name}.lock"), transient=True):
         CELL_FOLDER.renew(folder)
         try:
             env = Switches(env, config.env_prefix).with_max_jobs()
@@ -124,7 +129,8 @@ def workspace(
             if outside := config.outside:
                 copy = top / os.path.relpath(outside.folder, snapshot.top)
                 config = replace(config, outside=OutsideSettings.of(copy, outside.table))
-            yield prepare_workspace(folder, top, project, cell, config, tools, env)
+            above = [each for each in top.parents[1:] if each.is_relative_to(folder / "source")]
+            yield prepare_workspace(folder, top, project, cell, config, tools, env, above)
         finally:
             with contextlib.suppress(OSError):  # The next build or a pruning tries again.
                 CELL_FOLDER.remove(folder)
@@ -138,8 +144,12 @@ def prepare_workspace(
     config: Config,
     tools: Tools,
     env: Environment,
+    above: Sequence[Path] = (),
 ) -> Workspace:
-    """Fill `folder` with the shims and the hook for a build of `project`, which lies in `top`."""
+    """Fill `folder` with the shims and the hook for a build of `project`, which lies in `top`.
+
+    `above` are the folders beyond the parent of `top` whose place must not matter either.
+    """
     toolkit, host, _ = tools.toolchain
     view = toolkit_view(toolkit, tools.python.site_dirs, folder / "cuda")
     python_include = describe(tools.python.python, env, isolated=True).include_dir
@@ -149,7 +159,9 @@ def prepare_workspace(
     context = BuildContext(compilers, cell.archs, folder / "launcher", top, duties=tools.duties)
     settings = launcher_settings(context, config, env)
     roots = {"parent": str(top.parent), "venv": str(tools.python.prefix), **settings.roots}
+    roots |= {f"above{level}": str(each) for level, each in enumerate(above, 2)}
     settings = settings._replace(
+        least_cxx_std=None if settings.portable else cxx_std_of(tools.torch.release),
         roots={name: path for name, path in roots.items() if path != "/usr"},
         stand_in_archs=str(variables.spelling_for_torch(cell.archs, tools.torch)),
         debug_info=not config.strip,
@@ -162,7 +174,7 @@ def prepare_workspace(
     hook = folder / "launcher/python"
     link(hook / "kernelwright", Path(kernelwright.__file__).parent)
     write_atomically(hook / "sitecustomize.py", _SITE_CUSTOMIZE)
-    passed = variables.inherited(cell, env) | dict(config.env)
+    passed = variables.inherited(cell, env, portable=settings.portable) | dict(config.env)
     programs = [tools.python.python.parent, host.bin_dir, passed.get("PATH") or os.defpath]
     import_path = [str(hook), *filter(None, [passed.get("PYTHONPATH")])]
     path = bypassing_caches([Path(each) for each in programs if each], folder / "launcher/caches")
@@ -174,8 +186,20 @@ def prepare_workspace(
         "PWD": str(project),
         TEMP_VARIABLE: str(private_temp_folder()),
     }
+    if settings.portable or not _is_for_present_gpus(cell, env):
+        own["CUDA_VISIBLE_DEVICES"] = ""
+        if cell.archs:
+            command = ["env", f"PYTHONPATH={hook}", sys.executable, "-Sm", pretend_gpu.__name__]
+            script = f'#!/bin/sh\nexec {shlex.join([*command, own[CELL_VARIABLE]])} "$@"\n'
+            write_atomically(shims / "nvidia-smi", script, executable=True)
     if config.outside:
         own[OUTSIDE_VARIABLE] = json.dumps(config.outside)
     if env.max_jobs:
         own["MAX_JOBS"] = str(env.max_jobs)
     return Workspace(folder, top, project, tools.python.python, view, settings, passed | own)
+
+
+def _is_for_present_gpus(cell: Cell, env: Environment) -> bool:
+    """Tell whether this machine has GPUs, and the cell builds for each of them."""
+    present = {device.capability for device in find_gpus(env).devices}
+    return bool(present) and present <= {arch.capability for arch in cell.archs.archs}

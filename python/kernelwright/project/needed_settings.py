@@ -9,11 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelwright.config import Config
+from kernelwright.project.build_switches import switches_in
 from kernelwright.project.declared import build_requirements
-from kernelwright.project.habits import habits_of
+from kernelwright.project.setup_script import read_setup_script
 from kernelwright.versions import Release, cxx_std_of, known_torches
 
 _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
+_BUILD_FILES = ("CMakeLists.txt", "Makefile", "meson.build")
+_ARCHS_IN_BUILD_FILE = re.compile(rb'CUDA_ARCHITECTURES\s+"?\d|arch[= ](?:sm|compute)_')
+_ARCH_FLAG = re.compile(r"^--?(?:gencode|generate-code|arch|gpu-architecture)\b|arch=compute_")
+_PACKAGE_OF = {"yaml": "pyyaml", "Cython": "cython"}
+#: An import's name need not be a package's, so only these are ever written down as requirements.
+_WELL_KNOWN = {"psutil", "pybind11", "setuptools_scm", "jinja2", "requests", "toml", *_PACKAGE_OF}
 
 
 class Setting(NamedTuple):
@@ -28,22 +35,33 @@ class Setting(NamedTuple):
 
 def needed_settings(project: Path, config: Config, torch: Release | None = None) -> list[Setting]:
     """Return what the project needs to build against this torch, or else against any."""
-    habits = habits_of(project / "setup.py")
+    script = read_setup_script(project / "setup.py")
     settings = []
-    if habits.sets_arch_flags:
+    if _has_arch_flags(script.texts, project):
         reason = "The project has arch flags of its own, which are replaced."
         settings.append(Setting("arch-flags", "override", reason))
-    if habits.pinned_std:
-        settings += _newer_standards(
-            habits.pinned_std, [torch] if torch else sorted(known_torches())
-        )
-    if habits.switches:
+    elif torch:  # An install is for these GPUs, however the script comes by its flags.
+        settings.append(Setting("arch-flags", "override", "The build is for your GPUs."))
+    if standards := re.findall(r"-std=\w+\+\+(\d\d)", " ".join(script.texts)):
+        torches = [torch] if torch else sorted(known_torches())
+        settings += _newer_standards(min(map(int, standards)), torches)
+    if switches := switches_in(script):
         reason = "These variables make setup.py compile its kernels."
-        settings.append(Setting("env", habits.switches, reason))
+        settings.append(Setting("env", switches, reason))
+    imported = {module.partition(".")[0] for module in script.modules} & _WELL_KNOWN
+    packages = sorted(_PACKAGE_OF.get(name, name) for name in imported)
     declared = " ".join(build_requirements(project, config)).lower().replace("-", "_")
-    if missing := [name for name in habits.imports if name not in declared]:
+    if missing := [name for name in packages if name not in declared]:
         settings.append(Setting("build-requires", missing, "setup.py imports these."))
     return settings
+
+
+def _has_arch_flags(texts: Sequence[str], project: Path) -> bool:
+    """Tell whether setup.py's texts, or a CMake, make or meson file beside it, name archs."""
+    if any(map(_ARCH_FLAG.search, texts)):
+        return True
+    build_files = filter(Path.is_file, map(project.joinpath, _BUILD_FILES))
+    return any(_ARCHS_IN_BUILD_FILE.search(each.read_bytes()) for each in build_files)
 
 
 def _newer_standards(pinned: int, torches: Sequence[Release]) -> Iterator[Setting]:

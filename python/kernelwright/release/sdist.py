@@ -106,7 +106,8 @@ def make_sdist(
             "Tag it with the project's version, such as v1.2.0, or pass --nightly.",
             code="wrong-tag",
         )
-    with run.entering(cell) as space:
+    run.require_committed(cell)
+    with run.entering(cell, with_ignored=False) as space:
         built = _run_backend(space, run.project)
         files = source_archive.read(built)
     metadata = email.message_from_bytes(files.get("PKG-INFO", (b"",))[0])

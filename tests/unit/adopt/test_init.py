@@ -3,7 +3,8 @@ import json
 import pytest
 
 from kernelwright.cli import main
-from kernelwright.project.habits import habits_of
+from kernelwright.config import Config
+from kernelwright.project.needed_settings import needed_settings
 from kernelwright.project.planning import Project
 
 SCRIPT = """
@@ -55,4 +56,4 @@ def test_init_overwrites_nothing(tmp_path, capsys):
 @pytest.mark.parametrize("script", [b"def (", b"\0", b"\xff", b"'-I/research/inc'"])
 def test_a_script_that_says_nothing_has_no_habits(tmp_path, script):
     (tmp_path / "setup.py").write_bytes(script)
-    assert not any(habits_of(tmp_path / "setup.py"))
+    assert not needed_settings(tmp_path, Config())

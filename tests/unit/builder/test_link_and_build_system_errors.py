@@ -62,6 +62,9 @@ def test_an_undefined_function_is_named_with_its_source_and_no_false_cure(tmp_pa
     error = compile_error(link(messages), "/p", journal)
     assert "csrc/use.cu: in function `run':\n undefined reference to `helper()'" in error.message
     assert not error.advice
+    messages = f"{LD}: dir/use.cu.o:host.cpp:(.text+0x0): multiple definition of `x'\n{GAVE_UP}"
+    error = compile_error(link(messages), "/p", journal)
+    assert error.code == "link-failed" and "\ncsrc/use.cu: multiple definition" in error.message
 
 
 @pytest.mark.parametrize(
@@ -92,4 +95,4 @@ def test_any_mix_of_such_output_gives_an_error(tmp_path):
         assert compile_error(link(text), "/p", Journal(tmp_path)).message.startswith("_C.so")
         assert script_error(text.splitlines()).message
         error = build_system_error(text.splitlines(), "/p")
-        assert error is None or " failed:\n" in error.message
+        assert error is None or error.code == "configure-failed"

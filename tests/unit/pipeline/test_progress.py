@@ -1,8 +1,6 @@
 import io
 import os
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from rich.console import Console
@@ -10,17 +8,15 @@ from rich.console import Console
 from kernelwright.cli.display import build_display
 from kernelwright.cli.live_lines import LiveLines
 from kernelwright.environment import Environment
-from kernelwright.launcher.events import Compile, Planned
+from kernelwright.launcher.events import Compile, Planned, Started, Waiting
 from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.status import log as log_module
-from kernelwright.pipeline.status.download_meter import DownloadMeter
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.status.progress import Progress
 from kernelwright.pipeline.status.source_counter import SourceCounter
 from kernelwright.reporting import reporting_to
 
 CELL = "cu130-torch2.11-py3.11-default"
-MIB = 1 << 20
 
 
 class Build:
@@ -72,17 +68,29 @@ def test_only_a_silent_cell_gives_a_sign_of_life(tmp_path, monkeypatch):
     assert line.startswith("[c] Still compiling after") and line.endswith(": 0 of 2 sources")
 
 
-def test_a_download_is_measured_in_a_program_and_in_a_thread(tmp_path):
-    meter = DownloadMeter()
-    script = f"open('a', 'wb').write(bytes({3 * MIB})); print(flush=True); input()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-Bc", script], cwd=tmp_path, **pipes) as child:
-        child.stdout.readline()
-        assert meter() // MIB == 3
-        child.communicate(b"\n")
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit((tmp_path / "b").write_bytes, bytes(2 * MIB)).result()
-        assert Progress(CELL, installed_bytes=meter).amount() == "5.0 MiB so far"
+def test_a_compile_that_nobody_announced_is_no_longer_setting_up(tmp_path):
+    build = Build(tmp_path)
+    build.log.progress.enter("setting up")
+    for source, phase in (("/tmp/probe.cu", "setting up"), ("/p/build/../a.cu", "compiling")):
+        build.journal.add(Started([source]))
+        build.counter.update()
+        assert build.log.progress.phase == phase
+
+
+def test_a_wait_for_another_build_is_named_once(tmp_path):
+    build = Build(tmp_path)
+    for _ in range(2):
+        build.journal.add(Waiting("process 7 (kernelwright build)"))
+        build.counter.update()
+    (line,) = build.shown
+    assert "Waiting for process 7" in line
+
+
+def test_a_self_check_is_not_shown_as_reuse(tmp_path):
+    build = Build(tmp_path)
+    build.journal.add(Compile(["/p/a.cu"], "a.o", how="cached", checked="equal"))
+    build.counter.update()
+    assert build.shown == ["[c] Checked a.cu", "[c] a.cu: equal"]
 
 
 @pytest.mark.parametrize("cell", [CELL, CELL * 3])
@@ -114,5 +122,5 @@ def test_a_terminal_is_live_unless_it_is_a_log(monkeypatch, variables, is_live):
     master, terminal = os.openpty()
     with open(master, "rb"), open(terminal, "w") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", stream)
-        with build_display(Environment(variables)) as display:
-            assert (display.watch is not None) == is_live
+        with build_display(Environment(variables)) as watch:
+            assert (watch is not None) == is_live

@@ -3,8 +3,7 @@ import pytest
 from kernelwright.launcher.events import Cubins, Unshared
 from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.dist import Dist, Entry
-from kernelwright.pipeline.status.line_info import line_info_hints
-from kernelwright.pipeline.summary import keep_row, summary
+from kernelwright.pipeline.summary import keep_row, line_info_hints, summary
 
 MIB = 1 << 20
 SETTING = 'drop-flags = ["-lineinfo"]'

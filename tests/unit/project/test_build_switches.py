@@ -4,7 +4,10 @@ import random
 
 import pytest
 
-from kernelwright.project.habits import habits_of
+from kernelwright.config import Config
+from kernelwright.project.build_switches import switches_in
+from kernelwright.project.needed_settings import needed_settings
+from kernelwright.project.setup_script import read_setup_script
 
 BUILD = "modules = [CUDAExtension('m', ['k.cu'])]"
 FOUND = [
@@ -35,7 +38,7 @@ NOT_SWITCHES = [
 
 def switches_of(tmp_path, script):
     (tmp_path / "setup.py").write_text(script)
-    return habits_of(tmp_path / "setup.py").switches
+    return switches_in(read_setup_script(tmp_path / "setup.py"))
 
 
 @pytest.mark.parametrize(("script", "expected"), FOUND)
@@ -58,4 +61,4 @@ def test_any_mix_of_scripts_gives_only_names_that_it_holds(tmp_path):
 @pytest.mark.parametrize(("archs", "is_own"), [('"70;75"', True), ("native", False)])
 def test_archs_that_cmake_hard_codes_count(tmp_path, archs, is_own):
     (tmp_path / "CMakeLists.txt").write_text(f"set(CMAKE_CUDA_ARCHITECTURES {archs})")
-    assert habits_of(tmp_path / "setup.py").sets_arch_flags is is_own
+    assert [each.key for each in needed_settings(tmp_path, Config())] == ["arch-flags"] * is_own

@@ -1,15 +1,14 @@
 """Checkouts with empty submodules, or with data that comes and goes beside the sources."""
 
-import contextlib
 import subprocess
 
 import pytest
 
 from kernelwright.cli import main
 from kernelwright.environment import Environment
-from kernelwright.errors import BuildError
-from kernelwright.project.checkout import bulk, snapshot
-from kernelwright.project.checkout.frozen_files import FrozenFiles
+from kernelwright.files import write_atomically
+from kernelwright.project.checkout import file_use, snapshot
+from kernelwright.project.checkout.submodules import submodule_notes
 
 
 @pytest.fixture
@@ -29,13 +28,13 @@ def env(tmp_path):
 
 @pytest.fixture
 def with_data(root, env, monkeypatch):
-    monkeypatch.setattr(bulk, "LARGE_FILE_BYTES", 1000)
-    monkeypatch.setattr(bulk, "MANY_FILES", 5)
-    (root / "last.pt").write_bytes(bytes(2048))
-    (root / "new.cu").write_text("")
+    monkeypatch.setattr(snapshot, "LARGE_FILE_BYTES", 1000)
+    monkeypatch.setattr(snapshot, "DATA_FILES", 4)
+    (root / "last.pt").write_bytes(b"x" * 2048)
+    (root / "new.cu").write_bytes(b" " * 2048)
     (root / "runs").mkdir()
     for number in range(6):
-        (root / f"runs/{number}.log").write_text("")
+        (root / f"runs/{number}.log").write_text("log")
     return snapshot.take_snapshot(root, (), root / "dist", env)
 
 
@@ -49,46 +48,55 @@ def test_an_empty_submodule_is_named(root, command, capsys):
     assert "submodules are empty: third/cutlass. If" in capsys.readouterr().out
 
 
-def test_the_note_names_what_is_large(with_data):
-    note = bulk.bulk_note(with_data.bulk)
-    assert "last.pt (2" in note and "runs/ (6 files" in note and "new.cu" not in note
+@pytest.mark.parametrize("has_folder", [True, False])
+def test_an_archive_with_a_submodule_is_sent_to_its_repository(tmp_path, has_folder):
+    (tmp_path / ".gitmodules").write_text("[submodule]\n\tpath = cutlass\n")
+    if has_folder:
+        (tmp_path / "cutlass").mkdir()
+    (note,) = submodule_notes(tmp_path)
+    assert "cutlass" in note and "git+URL" in note and "submodule update" not in note
 
 
-def test_cells_get_the_same_files_and_share_the_data(with_data, root, env, tmp_path):
+def test_data_in_bulk_has_hollow_stand_ins_until_it_is_needed(with_data, env, tmp_path):
+    assert with_data.bulk == {"last.pt", "runs/4.log", "runs/5.log"}
+    top, _ = with_data.copy_into(tmp_path / "first", env)
+    with_data.plant_stand_ins(top)
+    assert (top / "last.pt").read_bytes() == bytes(2048)
+    assert with_data.with_bulk(["runs/4.log"], levels=0).bulk == {"last.pt", "runs/5.log"}
+    assert with_data.with_bulk(["runs/4.log"], levels=1).bulk == {"last.pt"}
+    assert not with_data.with_bulk(["runs/4.log"], levels=3).bulk
+
+
+@pytest.mark.parametrize("most_watches", [0, 100])
+def test_each_use_of_a_file_is_seen_and_a_listing_is_none(tmp_path, monkeypatch, most_watches):
+    monkeypatch.setattr(file_use, "_MOST_WATCHES", most_watches)
+    names = ["read", "sub/aliased", "moved", "written", "listed"]
+    for name in names:
+        write_atomically(tmp_path / name, "")
+    script = "ls -lR; cat read; ln -s sub/aliased alias; cat alias; mv moved gone; echo >written"
+    with file_use.noting_use(tmp_path, names) as use:
+        subprocess.run(script, shell=True, cwd=tmp_path, check=True)
+    assert use == ({"read", "sub/aliased", "written"}, {"moved", "written"})
+
+
+def test_the_cells_of_a_run_get_the_same_files(with_data, root, env, tmp_path):
     (root / "runs/0.log").rename(root / "runs/renamed.log")
-    with contextlib.ExitStack() as cleanup:
-        files = FrozenFiles(with_data, env, cleanup)
-        first, _ = files.for_a_cell().copy_into(tmp_path / "first", env)
-        (root / "last.pt").rename(root / "best.pt")
+    with with_data.frozen_in(tmp_path / "work") as frozen:
+        first, _ = frozen.copy_into(tmp_path / "first", env)
         (root / "setup.py").write_text("# second")
         (first / "setup.py").write_text("# edited by a build")
-        second, _ = files.for_a_cell().copy_into(tmp_path / "second", env)
-        assert (second / "setup.py").read_text() == "# first"
-        assert (second / "last.pt").samefile(first / "last.pt")
-        files.require_intact()
-        (first / "last.pt").write_text("edited by a build")
-        with pytest.raises(BuildError, match=r"wrote into last\.pt"):
-            files.require_intact()
-    assert (root / "best.pt").stat().st_size == 2048
-    assert not list(env.cache_dir.glob("work/*/"))
+        second, _ = frozen.with_bulk(["last.pt"], 0).copy_into(tmp_path / "second", env)
+    assert (second / "setup.py").read_text() == "# first"
+    assert (second / "last.pt").read_bytes() == b"x" * 2048
+    assert not list((tmp_path / "work").iterdir())
 
 
 def test_a_file_that_goes_while_it_is_listed_is_left_out(with_data, root, env, monkeypatch):
     read = snapshot.sha256_of
 
     def read_and_rename(path):
-        (root / "runs/5.log").unlink(missing_ok=True)
+        (root / "runs/3.log").unlink(missing_ok=True)
         return read(path)
 
     monkeypatch.setattr(snapshot, "sha256_of", read_and_rename)
-    assert "runs/5.log" not in snapshot.take_snapshot(root, (), root / "dist", env).files
-
-
-def test_a_file_is_read_again_only_after_a_change(root, env, monkeypatch):
-    reads, read = [], snapshot.sha256_of
-    monkeypatch.setattr(snapshot, "_SETTLED_NS", -(10**9))
-    monkeypatch.setattr(snapshot, "sha256_of", lambda path: reads.append(path) or read(path))
-    first, second = (snapshot.take_snapshot(root, (), root / "dist", env) for _ in range(2))
-    assert first == second and len(reads) == 1
-    (root / "setup.py").write_text("# changed")
-    assert snapshot.take_snapshot(root, (), root / "dist", env) != first
+    assert "runs/3.log" not in snapshot.take_snapshot(root, (), root / "dist", env).files

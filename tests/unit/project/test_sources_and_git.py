@@ -114,11 +114,14 @@ def test_shallow_partial_and_unborn_checkouts_are_copied(root, env, tmp_path, op
     assert git(top, "status", "--porcelain") == git(other, "status", "--porcelain")
 
 
-def test_ignored_sources_are_listed_apart_from_the_output_of_tools(root, env):
+def test_of_ignored_files_code_and_package_data_tell_the_sources_apart(root, env):
+    write_atomically(root / "pkg/__init__.py", "")
     before = read(root, env).fingerprint
-    sources = ("secret.cu", "secrets/deep/k.cpp")
-    for name in (*sources, "secret.h", "secret-env/pyvenv.cfg", "secret-env/a.c", "build/secret.c"):
+    for name in ("secret.log", "secret-env/pyvenv.cfg", "secret-env/a.c", "pkg/secret.so"):
         write_atomically(root / name, "")
-    assert read(root, env).ignored == sources
+    assert read(root, env).ignored == ("k.swp", "pkg/secret.so", "secret.log", "secret.txt")
     assert read(root, env).fingerprint == before
-    assert read(root, env, "secrets").ignored == ("secret.cu",)
+    for name in ("secret.h", "pkg/secret.json"):
+        write_atomically(root / name, "")
+        assert read(root, env).fingerprint != before
+        before = read(root, env).fingerprint

@@ -18,11 +18,7 @@ from kernelwright.errors import ERROR_EVENT
 from kernelwright.launcher.events import ScriptError
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
-from kernelwright.pipeline.hook import (
-    pretend_gpu,
-    setuptools_compiler,
-    variable_reads,
-)
+from kernelwright.pipeline.hook import pretend_gpu, setuptools_compiler, variable_reads
 
 
 def install() -> None:
@@ -40,12 +36,11 @@ def install() -> None:
 
     sys.addaudithook(note_our_error)
     patches = {
-        "torch": lambda torch: pretend_gpu.pretend(torch, settings, journal),
-        "torch.utils.cpp_extension": lambda builder: setuptools_compiler.slowest_first(
-            builder, settings
-        ),
+        "torch.utils.cpp_extension": lambda torch: setuptools_compiler.patch_torch(torch, settings),
         "setuptools": lambda _: setuptools_compiler.patch(settings, journal),
     }
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # The cell hides the real devices.
+        patches["torch"] = lambda torch: pretend_gpu.pretend(torch, settings, journal)
     sys.meta_path.insert(0, _AfterImport(patches))
 
 

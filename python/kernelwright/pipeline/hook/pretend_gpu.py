@@ -1,4 +1,7 @@
-"""While a cell builds, torch describes the cell's archs and not this machine's GPU."""
+"""While a cell builds, torch and nvidia-smi describe the cell's archs and not this machine's GPU.
+
+Run as a module, with the launcher's settings file as its first argument, this is nvidia-smi.
+"""
 
 from __future__ import annotations
 
@@ -7,38 +10,71 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from kernelwright.arch.sets import ArchSet, Capability
+from kernelwright.arch.sets import ArchSet
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import Settings
 
+#: A usual card of each capability: its name, SMs, GiB, and each SM's threads and KiB to share.
+_CARDS = {
+    (7, 0): ("Tesla V100", 80, 16, 2048, 96),
+    (7, 5): ("Tesla T4", 40, 16, 1024, 64),
+    (8, 0): ("NVIDIA A100", 108, 40, 2048, 164),
+    (8, 6): ("NVIDIA A10", 72, 24, 1536, 100),
+    (8, 9): ("NVIDIA L4", 58, 24, 1536, 100),
+    (9, 0): ("NVIDIA H100", 132, 80, 2048, 228),
+    (10, 0): ("NVIDIA B200", 148, 180, 2048, 228),
+    (12, 0): ("NVIDIA GeForce RTX 5090", 170, 32, 1536, 100),
+}
+#: The first driver of each CUDA major.
+_DRIVERS = {"11": "450.80.02", "12": "525.60.13", "13": "580.65.06"}
+
+
+def _devices(settings: Settings) -> list[SimpleNamespace]:
+    """Return torch's properties of one device for each capability, the lowest first."""
+    archs = ArchSet.from_canonical(settings.archs).archs
+    devices = []
+    for major, minor in sorted({arch.capability for arch in archs}):
+        nearest = max((each for each in _CARDS if each <= (major, minor)), default=min(_CARDS))
+        name, processors, gib, threads, shared_kib = _CARDS[nearest]
+        reserved_kib = 1 if major >= 8 else 0
+        device = SimpleNamespace(
+            name=name if nearest == (major, minor) else f"NVIDIA sm_{major}{minor}",
+            major=major,
+            minor=minor,
+            total_memory=gib << 30,
+            multi_processor_count=processors,
+            max_threads_per_multi_processor=threads,
+            max_threads_per_block=1024,
+            regs_per_multiprocessor=1 << 16,
+            shared_memory_per_block=48 << 10,
+            shared_memory_per_block_optin=(shared_kib - reserved_kib) << 10,
+            shared_memory_per_multiprocessor=shared_kib << 10,
+            warp_size=32,
+            is_integrated=0,
+            is_multi_gpu_board=0,
+        )
+        devices.append(device)
+    return devices
+
 
 def pretend(torch: Any, settings: Settings, journal: Journal) -> None:
-    """One device for each capability, the lowest first."""
-    archs = ArchSet.from_canonical(settings.archs).archs
-    capabilities = sorted({arch.capability for arch in archs})
-    if not capabilities:
-        return  # a CPU cell, in which no GPU is visible
+    """Have torch.cuda answer for the cell's archs. In a CPU cell, no GPU is visible."""
+    devices = _devices(settings)
 
-    def capability(device: Any = None) -> Capability:
+    def chosen(device: Any = None) -> SimpleNamespace:
         index = device if isinstance(device, int) else str(device).partition(":")[2]
-        return capabilities[int(index or 0)]
-
-    def name(device: Any = None) -> str:
-        return "sm_{}{}".format(*capability(device))
-
-    def properties(device: Any = None) -> SimpleNamespace:
-        major, minor = capability(device)
-        return SimpleNamespace(name=name(device), major=major, minor=minor)
+        return devices[int(index or 0)]
 
     answers: dict[str, Callable[..., object]] = {
         "is_available": lambda: True,
-        "device_count": lambda: len(capabilities),
+        "device_count": lambda: len(devices),
         "current_device": lambda: 0,
-        "get_device_capability": capability,
-        "get_device_name": name,
-        "get_device_properties": properties,
+        "get_device_capability": lambda device=None: (chosen(device).major, chosen(device).minor),
+        "get_device_name": lambda device=None: chosen(device).name,
+        "get_device_properties": chosen,
+        "mem_get_info": lambda device=None: (chosen(device).total_memory,) * 2,
     }
-    for function, answer in answers.items():
+    for function, answer in answers.items() if devices else ():
         setattr(torch.cuda, function, _stand_in(getattr(torch.cuda, function), answer, journal))
 
 
@@ -50,7 +86,52 @@ def _stand_in(
         if caller.partition(".")[0] == "torch":
             return real(*args, **kwargs)  # torch itself would go on to use the device
         result = answer(*args, **kwargs)
-        journal.note(f"torch.cuda.{real.__name__}() got the cell's answer, {result}.")
+        shown = f"those of an {result.name}" if isinstance(result, SimpleNamespace) else result
+        journal.note(f"torch.cuda.{real.__name__}() got the cell's answer, {shown}.")
         return result
 
     return ask
+
+
+def nvidia_smi(arguments: list[str], settings: Settings) -> list[str]:
+    """Return the lines that nvidia-smi prints: a query's, a list's, or else a short overview."""
+    import argparse  # Every Python process of a cell imports this module.
+
+    parser = argparse.ArgumentParser("nvidia-smi", allow_abbrev=False)
+    parser.add_argument("--query-gpu")
+    parser.add_argument("--format", default="")
+    parser.add_argument("-i", "--id")
+    parser.add_argument("-L", "--list-gpus", action="store_true")
+    options, _ = parser.parse_known_args(arguments)
+    cuda = settings.cuda_version.split(".")
+    driver = _DRIVERS.get(cuda[0], _DRIVERS["13"])
+    devices = list(enumerate(_devices(settings)))
+    shown = [pair for pair in devices if not options.id or str(pair[0]) in options.id.split(",")]
+    if not options.query_gpu:
+        overview = (
+            f"NVIDIA-SMI {driver}  Driver Version: {driver}  CUDA Version: {'.'.join(cuda[:2])}"
+        )
+        listed = [f"GPU {index}: {device.name}" for index, device in shown]
+        return listed if options.list_gpus else [overview, *listed]
+
+    fields = [each.strip() for each in options.query_gpu.split(",")]
+    lines = [] if "noheader" in options.format else [", ".join(fields)]
+    unit = "" if "nounits" in options.format else " MiB"
+    for index, device in shown:
+        known = {
+            **dict.fromkeys(("name", "gpu_name"), device.name),
+            **dict.fromkeys(("memory.total", "memory.free"), f"{device.total_memory >> 20}{unit}"),
+            "compute_cap": f"{device.major}.{device.minor}",
+            "index": index,
+            "count": len(devices),
+            "driver_version": driver,
+        }
+        lines.append(", ".join(str(known.get(field, "[N/A]")) for field in fields))
+    return lines
+
+
+if __name__ == "__main__":
+    _settings = Settings.read(sys.argv[1])
+    _lines = nvidia_smi(sys.argv[2:], _settings)
+    Journal(_settings.folder).note(f"nvidia-smi got the cell's answer: {'; '.join(_lines)}.")
+    sys.stdout.writelines(f"{line}\n" for line in _lines)

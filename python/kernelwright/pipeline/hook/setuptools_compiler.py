@@ -32,7 +32,22 @@ def patch(settings: Settings, journal: Journal) -> None:
     command.build_extensions = _announcing_sources(command.build_extensions, journal)
 
 
-def slowest_first(torch_builder: Any, settings: Settings) -> None:
+def patch_torch(torch_builder: Any, settings: Settings) -> None:
+    _slowest_first(torch_builder, settings)
+    original = getattr(torch_builder, "_get_cuda_arch_flags", None)
+
+    def arch_flags(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)  # type: ignore[misc]
+        except ValueError:  # The script has assigned a list with an arch that this torch refuses.
+            os.environ["TORCH_CUDA_ARCH_LIST"] = settings.stand_in_archs
+            return original(*args, **kwargs)  # type: ignore[misc]
+
+    if original and settings.arch_flags == "override":
+        torch_builder._get_cuda_arch_flags = arch_flags
+
+
+def _slowest_first(torch_builder: Any, settings: Settings) -> None:
     """Reorder the compiles in torch's ninja file. The link takes the objects in their old order."""
     original = getattr(torch_builder, "_write_ninja_file_and_compile_objects", None)
 

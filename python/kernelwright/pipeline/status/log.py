@@ -45,7 +45,7 @@ class CellLog:
     def give_sign_of_life(self) -> None:
         """Show how far the cell has come, if it has long been silent."""
         progress = self.progress
-        amount = progress.amount()  # A download is only measured while someone asks.
+        amount = progress.amount()
         if time.monotonic() - self._last_shown >= QUIET_SECONDS:
             line = f"Still {progress.phase} after {progress.elapsed()}"
             self._show_line(f"{line}: {amount}" if amount else line)

@@ -8,11 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from kernelwright.text import size_text
-
-#: Less than this is a tool's own bookkeeping, and no download.
-_NOTABLE_BYTES = 1 << 20
-
 
 @dataclass
 class Progress:
@@ -25,20 +20,14 @@ class Progress:
     total: int = 0
     #: What `done` and `total` count.
     unit: str = "sources"
-    #: While tools are being installed, this returns how many bytes have been written for them.
-    installed_bytes: Callable[[], int] | None = None
     started: float = field(default_factory=time.monotonic)
 
-    def enter(self, phase: str, installed_bytes: Callable[[], int] | None = None) -> None:
+    def enter(self, phase: str) -> None:
         """Begin the next phase, with nothing counted yet."""
-        self.phase, self.installed_bytes = phase, installed_bytes
-        self.done = self.total = 0
+        self.phase, self.done, self.total = phase, 0, 0
 
     def amount(self) -> str:
         """Return how much of the phase is done, such as "7 of 31 sources", if that is known."""
-        meter = self.installed_bytes
-        if meter and (size := meter()) >= _NOTABLE_BYTES:
-            return f"{size_text(size)} so far"
         if self.total:
             return f"{self.done} of {self.total} {self.unit}"
         return f"{self.done} done" if self.done else ""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from kernelwright.launcher.events import Compile, Planned
+from kernelwright.launcher.events import Compile, Planned, Started, Waiting
 from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.status.log import CellLog
 
@@ -22,10 +22,17 @@ class SourceCounter:
     """
 
     def __init__(
-        self, journal: Journal, project: Path, own_files: Collection[str], log: CellLog
+        self,
+        journal: Journal,
+        project: Path,
+        own_files: Collection[str],
+        log: CellLog,
+        phase: str = "compiling",
     ) -> None:
+        self._phase = phase
         self._journal, self._project, self._own_files, self._log = journal, project, own_files, log
         self._events_seen = self._compiled = 0
+        self._waited_for: set[str] = set()
         self._ninja_steps: tuple[int, int] | None = None
 
     def read_output(self, line: str) -> None:
@@ -42,6 +49,9 @@ class SourceCounter:
             if event.sources and not event.status:
                 self._log_compile(event, planned)
         self._events_seen = len(events)
+        for holder in {each.holder for each in self._journal.events(Waiting)} - self._waited_for:
+            self._waited_for.add(holder)
+            self._log.say(f"Waiting for {holder}, with which this build shares the machine")
 
         progress = self._log.progress
         if self._ninja_steps and not planned:
@@ -50,8 +60,9 @@ class SourceCounter:
         else:
             progress.unit = "sources"
             progress.done, progress.total = self._compiled, self._total(planned)
-        if progress.done or progress.total:
-            progress.phase = "compiling"
+        started = {os.path.normpath(p) for it in self._journal.events(Started) for p in it.sources}
+        if progress.done or progress.total or not started.isdisjoint(self._own_files):
+            progress.phase = self._phase
 
     def _total(self, planned: list[str]) -> int:
         return max(len(planned), self._compiled) if planned else 0
@@ -65,6 +76,7 @@ class SourceCounter:
             return  # It is a build system's probe of the compiler.
         self._compiled += len(sources)
         verb = "Reused" if event.how == "cached" else "Compiled"
+        verb = "Checked" if event.checked else verb
         count = f" ({self._compiled} of {self._total(planned)})" if planned else ""
         self._log.step(f"{verb} {names}{count}")
         if event.checked:

@@ -57,8 +57,24 @@ def top_of_repository(folder: Path, env: Environment) -> Path | None:
         raise
 
 
-def has_commit(repository: Path, env: Environment) -> bool:
-    """Whether anything was committed on the branch that is checked out."""
+def git_state(repository: Path, env: Environment) -> str:
+    """Return the commit, branch and tags, which a setup.py may put into a version."""
+    tags = git(repository, env, "show-ref", "--tags", statuses=(0, 1))  # 1 means no tags
+    if not _has_commit(repository, env):
+        return tags
+    return git(repository, env, "rev-parse", "HEAD", "--abbrev-ref", "HEAD") + tags
+
+
+def clone(repository: Path, copy: Path, env: Environment) -> None:
+    """Give the copy a .git that borrows the objects, so that setup.py can't touch the real one."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    command = ("-c", "protocol.file.allow=always", "clone", "--shared", "--no-checkout")
+    git(repository, env, *command, "--", str(repository), str(copy.absolute()))
+    if _has_commit(copy, env):
+        git(copy, env, "read-tree", "HEAD")
+
+
+def _has_commit(repository: Path, env: Environment) -> bool:
     return bool(git(repository, env, "rev-parse", "--quiet", "--verify", "HEAD", statuses=(0, 1)))
 
 

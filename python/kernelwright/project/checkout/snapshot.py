@@ -1,39 +1,56 @@
-"""A project's own files, and the private copy of them in which a cell builds."""
+"""A project's files, and the private copy of them in which a cell builds.
+
+The copy has all that pip would find in the folder, whether git tracks it or not. The exceptions are
+what tools left there, and untracked data in bulk, which is only copied once a build has opened it.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
+import re
 import shutil
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from kernelwright.builder.own_files import HEADER_SUFFIXES
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError
 from kernelwright.files import digest, is_plain, sha256_of
 from kernelwright.launcher.command_line import SOURCE_SUFFIXES
-from kernelwright.project.checkout.bulk import LARGE_FILE_BYTES, bulk_among
-from kernelwright.project.checkout.git import git, has_commit, is_repository, top_of_repository
-
-_LEFTOVERS = (
-    "__pycache__",
-    ".nox",
-    ".tox",
-    ".git",
-    ".eggs",
-    ".mypy_cache",
-    ".ruff_cache",
-    ".pytest_cache",
+from kernelwright.ownership import CELL_FOLDER, MARKER_NAME
+from kernelwright.project.checkout.git import (
+    clone,
+    git,
+    git_state,
+    is_repository,
+    top_of_repository,
 )
-_OUTPUTS_AT_THE_TOP = ("build", "dist")
-_COMPILED_SUFFIXES = (*SOURCE_SUFFIXES, ".S")
-#: A folder that holds one of these is an environment or a build tree.
-_SIGNS_OF_TOOL_OUTPUT = frozenset(("pyvenv.cfg", "conda-meta", "CMakeCache.txt", "CACHEDIR.TAG"))
-#: A file that changed more recently could change again without getting another time stamp.
-_SETTLED_NS = 2 * 10**9
+from kernelwright.stamps import stamp_of
+
+#: Untracked data is copied within these limits, the smallest files first. The rest is bulk.
+LARGE_FILE_BYTES = 32 << 20
+DATA_BYTES = 128 << 20
+DATA_FILES = 5_000
+#: So many folders above the project are mirrored, for a build that reaches out with "../..".
+LEVELS_ABOVE = 6
+
+_CODE_SUFFIXES = (*SOURCE_SUFFIXES, *HEADER_SUFFIXES, ".S", ".py", ".pyx")
+_BINARY = re.compile(r"\.(o|a|so(\.\d+)*|cubin|fatbin|ptx)$")
+_TOOLS_FOLDER = re.compile(r"__pycache__|\.(git|nox|tox|eggs|\w+_cache)|CMakeFiles|.+\.egg-info")
+_SETUPTOOLS_OUTPUT = re.compile(r"dist|build/(lib|(lib|temp|bdist|scripts)[.-][^/]*)")
+#: A folder that holds one of these is an environment, a cache, or a release or index of ours.
+_SIGNS_OF_OUTPUT = {
+    "pyvenv.cfg",
+    "conda-meta",
+    "CACHEDIR.TAG",
+    "kernelwright-index.json",
+    MARKER_NAME,
+}
+_SIGNS_OF_BUILD_TREE = {"CMakeCache.txt", "build.ninja"}
+#: This is older than any source, and still a date that a zip file can hold.
+_LONG_AGO = 316_000_000
 
 
 @dataclass(frozen=True)
@@ -43,212 +60,228 @@ class Snapshot:
     #: The repository that holds the project, or else the project's own folder.
     top: Path
     project: Path
-    #: All paths below are relative to `top`.
+    #: What git tracks or would track, and what `copy` names. All paths are relative to `top`.
     files: tuple[str, ...]
     #: "." and the submodules.
     repositories: tuple[str, ...]
-    #: Covers the files' content and what git says about them.
+    #: Covers what git says, `files`, and the code and package data among `ignored`.
     fingerprint: str
-    #: The C, C++ and CUDA sources that are left out because git ignores them.
+    #: The other files, which git ignores.
     ignored: tuple[str, ...] = ()
-    #: The size of each untracked file that is taken for data. Cells share one copy of these.
-    bulk: Mapping[str, int] = field(default_factory=dict, compare=False)
-    #: A copy of `top` that was made for this run, to take the files from.
-    frozen: Path | None = field(default=None, compare=False)
+    #: Every folder, as a build may count on an empty one.
+    folders: tuple[str, ...] = field(default=(), compare=False)
+    #: The untracked files that a copy leaves out.
+    bulk: frozenset[str] = frozenset()
+    #: Untracked binaries. Their copies are backdated, so that a build makes its own anew.
+    binaries: frozenset[str] = frozenset()
+    #: Where files are taken from, if not from `top`.
+    frozen: Mapping[str, Path] = field(default_factory=dict, compare=False)
 
-    def copy_into(self, parent: Path, env: Environment) -> tuple[Path, Path]:
-        """Copy the files, link what lies beside `top`, and return the new top and project."""
-        top = parent / (self.top.name if is_plain(self.top.name) and self.top.name else "project")
+    def without_ignored(self) -> Snapshot:
+        return replace(self, ignored=(), folders=(), bulk=frozenset())
+
+    def with_bulk(self, names: Iterable[str], levels: int) -> Snapshot:
+        """Return the snapshot with these files copied, and all within `levels` folders of them."""
+        starts = {"/".join([*name.split("/")[: -levels or None], ""]) for name in names}
+        wanted = tuple(starts)
+        return replace(self, bulk=frozenset(n for n in self.bulk if not f"{n}/".startswith(wanted)))
+
+    @contextlib.contextmanager
+    def frozen_in(self, work: Path) -> Iterator[Snapshot]:
+        """Copy the files once, so that all cells of a run build the same, whatever is edited."""
+        folder = work.resolve() / f"sources-{os.urandom(5).hex()}"
+        CELL_FOLDER.renew(folder)
+        try:
+            copied = self._copy_files(folder / "source")
+            yield replace(self, frozen=dict.fromkeys(copied, folder / "source"))
+        finally:
+            CELL_FOLDER.remove(folder)
+
+    def copy_into(self, base: Path, env: Environment) -> tuple[Path, Path]:
+        """Copy the files, link what lies around `top`, and return the new top and project."""
+        top = base
+        for original in reversed([self.top, *self.top.parents][:LEVELS_ABOVE]):
+            name = original.name if is_plain(original.name) and original.name else "project"
+            top.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(OSError):
+                for other in set(os.listdir(original.parent)) - {name, ".git"}:
+                    (top / other).symlink_to(
+                        name if other == original.name else original.parent / other
+                    )
+            top /= name
         for repository in self.repositories:
-            _clone(self.top / repository, top / repository, env)
-        self.copy_files(top)
-        with contextlib.suppress(OSError):
-            for name in set(os.listdir(self.top.parent)) - {top.name, ".git"}:
-                (parent / name).symlink_to(self.top.parent / name)
+            clone(self.top / repository, top / repository, env)
+        self._copy_files(top)
         return top, top / self.project.relative_to(self.top)
 
-    def copy_files(self, top: Path) -> None:
-        """Copy the files into `top`. One that has gone since it was listed is left out."""
-        for folder in {"", *map(os.path.dirname, self.files)}:
-            (top / folder).mkdir(parents=True, exist_ok=True)
-        for name in self.files:
+    def plant_stand_ins(self, top: Path) -> None:
+        """Give a copy a hollow file for each one in `bulk`, with the same size, mode and date."""
+        for name in self.bulk:
             with contextlib.suppress(FileNotFoundError):
-                self._copy_file(name, top)
+                status = os.stat(self.top / name)
+                with open(top / name, "xb") as stand_in:
+                    stand_in.truncate(status.st_size)
+                os.chmod(top / name, status.st_mode | 0o600)
+                os.utime(top / name, ns=(status.st_atime_ns, status.st_mtime_ns))
 
-    def _copy_file(self, name: str, top: Path) -> None:
-        source = self.frozen or self.top
-        original, copy = source / name, top / name
-        if not original.is_symlink():
-            if self.frozen and name in self.bulk and original.stat().st_dev == top.stat().st_dev:
-                with contextlib.suppress(PermissionError):  # Some file systems have no hard links.
-                    os.link(original, copy)
-                    return
-            shutil.copy2(original, copy)
-            copy.chmod(copy.stat().st_mode | 0o200)
-        elif self.frozen and not os.path.isabs(os.readlink(original)):
-            copy.symlink_to(os.readlink(original))  # It was found to stay inside the project.
-        elif (target := Path(os.path.realpath(original))).is_relative_to(source):
-            text = os.readlink(original)
-            copy.symlink_to(top / target.relative_to(source) if os.path.isabs(text) else text)
-        else:
-            copy.symlink_to(target)
+    def _copy_files(self, top: Path) -> list[str]:
+        """Copy all but the bulk, and return the names. A file that has since gone is left out."""
+        names = [name for name in (*self.files, *self.ignored) if name not in self.bulk]
+        for folder in {"", *self.folders, *map(os.path.dirname, names)}:
+            (top / folder).mkdir(parents=True, exist_ok=True)
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                _copy(self.frozen.get(name, self.top), name, top)
+                if name in self.binaries:
+                    os.utime(top / name, (_LONG_AGO, _LONG_AGO), follow_symlinks=False)
+        return names
+
+
+def _copy(source: Path, name: str, top: Path) -> None:
+    """Copy a file or link. No link leads back into `source`, where a build could write."""
+    original, copy = source / name, top / name
+    if not original.is_symlink():
+        shutil.copy2(original, copy)
+        copy.chmod(copy.stat().st_mode | 0o200)
+        return
+    target = Path(os.path.realpath(original))
+    is_inside = target.is_relative_to(source)
+    copy.symlink_to(os.path.relpath(target, original.parent) if is_inside else target)
 
 
 def take_snapshot(project: Path, also: Sequence[str], out: Path, env: Environment) -> Snapshot:
-    """List the files that git tracks or would track, and those that the `also` globs match.
+    """List the files of a project or its repository, and those that the `also` globs match.
 
-    Outside a checkout, list all but the leftovers of builds. What lies in `out` is never listed.
+    What lies in `out` is never listed.
     """
     top = top_of_repository(project, env) or project
-    repositories: list[Path] = []
-    tracked: set[Path] = set()
-    files = set(_listed_by_git(top, repositories, tracked, env))
-    if not files & {project / "setup.py", project / "pyproject.toml"}:
+    repositories, tracked, untracked = _ask_git(top, env)
+    if not (tracked | untracked) & {project / "setup.py", project / "pyproject.toml"}:
         top, repositories, tracked = project, [], set()
-        files = set(_walk(project, at_top=True))
-    asked_for = {path for pattern in also for path in _matching(project, pattern)}
-    files |= asked_for
-    outputs = [
-        each
-        for each in (out, project / "dist", env.cache_dir, env.home)
-        if not project.is_relative_to(each)
-    ]
-    starts = tuple(f"{each.resolve()}/" for each in outputs)
-    names = sorted(str(each.relative_to(top)) for each in files if not str(each).startswith(starts))
-    contents, sizes = {}, {}
-    for name in names:
-        with contextlib.suppress(FileNotFoundError):  # A running job may rename its checkpoints.
-            sizes[name], contents[name] = os.lstat(top / name).st_size, _content(top / name)
-    state = [_git_state(each, env) for each in repositories]
-    fingerprint = digest(*state, *(part for pair in contents.items() for part in pair))
-    wanted = {str(each.relative_to(top)) for each in tracked | asked_for}
-    bulk = bulk_among({name: size for name, size in sizes.items() if name not in wanted})
-    if not repositories:  # Without git, a crowded folder may well hold sources.
-        bulk = {name: size for name, size in bulk.items() if size >= LARGE_FILE_BYTES}
-    inner = tuple(str(each.relative_to(top)) for each in repositories)
-    unsearched = (*starts, f"{project}/build/")
-    ignored = {path for each in repositories for path in _ignored_sources(each, unsearched, env)}
-    ignored_names = sorted(str(path.relative_to(top)) for path in ignored - files)
-    return Snapshot(top, project, tuple(contents), inner, fingerprint, tuple(ignored_names), bulk)
+    ours = [each.resolve() for each in (out, env.cache_dir, env.home)]
+    outputs = [each for each in ours if not project.is_relative_to(each)]
+    folders, found = _walk(top, project, outputs)
 
+    wanted = {path for path in tracked if not any(map(path.is_relative_to, outputs))}
+    for pattern in also:
+        wanted.update(_matching(project, pattern, outputs))
+    would_track = found & untracked if repositories else found
+    files = wanted | {path for path in would_track if not path.is_relative_to(project / "build")}
+    bulk = _bulk_among(found - wanted)
 
-def _listed_by_git(
-    root: Path, repositories: list[Path], tracked: set[Path], env: Environment
-) -> Iterator[Path]:
-    """Yield the files of a checkout and its submodules, filling in `repositories` and `tracked`."""
-    if not is_repository(root):
-        yield from _walk(root, at_top=False) if repositories else ()
-        return
-    repositories.append(root)
-    in_index = git(root, env, "ls-files", "-z").split("\0")
-    tracked.update(root / name for name in in_index)
-    untracked = git(root, env, "ls-files", "-z", "--others", "--exclude-standard").split("\0")
-    for name in filter(None, (*in_index, *filter(_is_no_leftover, untracked))):
-        path = root / name
-        if path.is_symlink() or path.is_file():
-            yield path
-        elif path.is_dir():
-            yield from _listed_by_git(path, repositories, tracked, env)
+    def names(paths: Iterable[Path]) -> tuple[str, ...]:
+        return tuple(sorted(str(path.relative_to(top)) for path in paths))
 
-
-def _ignored_sources(
-    repository: Path, unsearched: tuple[str, ...], env: Environment
-) -> Iterator[Path]:
-    """The sources that git ignores, but for those below the `unsearched` folders."""
-    options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
-    for name in git(repository, env, "ls-files", *options).split("\0"):
-        path = repository / name
-        if name.endswith("/"):
-            for folder, subfolders, files in os.walk(path):
-                if (
-                    f"{folder}/".startswith(unsearched)
-                    or not _is_no_leftover(f"{os.path.relpath(folder, repository)}/")
-                    or _SIGNS_OF_TOOL_OUTPUT.intersection(subfolders + files)
-                ):
-                    subfolders.clear()
-                    continue
-                yield from (Path(folder, each) for each in files if _is_compiled(each))
-        elif _is_compiled(name) and _is_no_leftover(name) and not str(path).startswith(unsearched):
-            yield path
-
-
-def _is_compiled(name: str) -> bool:
-    return name.endswith(_COMPILED_SUFFIXES)
-
-
-def _is_no_leftover(name: str) -> bool:
-    folders = name.split("/")[:-1]
-    return not (
-        folders[:1] == ["build"]
-        or any(each in _LEFTOVERS or each.endswith(".egg-info") for each in folders)
+    # An ignored log that grows must not make the wheels of earlier cells outdated.
+    packages = {path.parent for path in files | found if path.name == "__init__.py"}
+    telling = {path for path in found if _is_code(path) or not packages.isdisjoint(path.parents)}
+    facts = [git_state(each, env) for each in repositories]
+    for name in names(files | {path for path in telling if not _BINARY.search(path.name)}):
+        try:
+            facts += [name, _content(top / name, is_bulk=top / name in bulk)]
+        except FileNotFoundError:  # A running job may rename its checkpoints.
+            files.discard(top / name)
+    return Snapshot(
+        top,
+        project,
+        names(files),
+        names(repositories),
+        digest(*facts),
+        ignored=names(found - files),
+        folders=names(folders),
+        bulk=frozenset(names(bulk)),
+        binaries=frozenset(names(path for path in found - wanted if _BINARY.search(path.name))),
     )
 
 
-def _walk(folder: Path, *, at_top: bool) -> Iterator[Path]:
-    try:
-        paths = list(folder.iterdir())
-    except FileNotFoundError:
-        return
-    for path in paths:
-        if path.is_symlink() or path.is_file():
-            yield path
-        elif (
-            path.is_dir()
-            and _is_no_leftover(f"./{path.name}/")
-            and not (at_top and path.name in _OUTPUTS_AT_THE_TOP)
-            and not (path / "pyvenv.cfg").exists()
-        ):
-            yield from _walk(path, at_top=False)
+def _ask_git(top: Path, env: Environment) -> tuple[list[Path], set[Path], set[Path]]:
+    """Return a checkout and those inside it, the files that they track, and those they would."""
+    repositories = [top] if is_repository(top) else []
+    tracked: set[Path] = set()
+    untracked: set[Path] = set()
+    for root in repositories:  # The list grows as submodules are found.
+        for files, options in ((tracked, ()), (untracked, ("--others", "--exclude-standard"))):
+            for name in set(git(root, env, "ls-files", "-z", *options).split("\0")) - {""}:
+                path = root / name
+                if path.is_symlink() or path.is_file():
+                    files.add(path)
+                elif is_repository(path):
+                    repositories.append(path)
+                elif path.is_dir():  # A submodule that was filled by hand.
+                    untracked.update(_walk(path, path, [])[1])
+    return sorted(repositories), tracked, untracked
 
 
-def _matching(project: Path, pattern: str) -> list[Path]:
+def _walk(top: Path, project: Path, outputs: Collection[Path]) -> tuple[list[Path], set[Path]]:
+    """Return the folders, and the files and links, below `top`, but for what tools left there."""
+    folders: list[Path] = []
+    files: set[Path] = set()
+    build_trees: set[Path] = set()
+    for parent, subfolders, names in os.walk(top):
+        folder, entries = Path(parent), {*subfolders, *names}
+        if not project.is_relative_to(folder):
+            if entries & _SIGNS_OF_BUILD_TREE or folder.parent in build_trees:
+                build_trees.add(folder)
+            is_own_tree = folder in build_trees and folder.is_relative_to(project / "build")
+            if entries & _SIGNS_OF_OUTPUT or is_own_tree:
+                subfolders.clear()
+                continue
+        folders.append(folder)
+        subfolders[:] = [n for n in subfolders if not _is_leftover(folder / n, project, outputs)]
+        for path in (folder / name for name in (*subfolders, *names) if name != ".git"):
+            # A dependency's build tree may be needed, but its rules write into the original.
+            if folder in build_trees and not (_is_code(path) or _BINARY.search(path.name)):
+                continue
+            if path.is_symlink() or (path.is_file() and os.access(path, os.R_OK)):
+                files.add(path)
+    return folders, files
+
+
+def _is_leftover(folder: Path, project: Path, outputs: Collection[Path]) -> bool:
+    if project.is_relative_to(folder):
+        return False
+    if folder in outputs or _TOOLS_FOLDER.fullmatch(folder.name):
+        return True
+    name = os.path.relpath(folder, project)
+    return bool(_SETUPTOOLS_OUTPUT.fullmatch(name)) or (name == "build" and folder.is_symlink())
+
+
+def _matching(project: Path, pattern: str, outputs: Collection[Path]) -> set[Path]:
     if not pattern or os.path.isabs(pattern) or ".." in Path(pattern).parts:
         raise ConfigError(f"copy: {pattern!r} does not lie inside the project.")
     found = list(project.glob(pattern))
     if not found:
         raise ConfigError(f"copy: nothing in {project} matches {pattern!r}.")
-    return [
-        file
-        for path in found
-        for file in (
-            _walk(path, at_top=False) if path.is_dir() and not path.is_symlink() else [path]
-        )
-    ]
+    files = set()
+    for path in found:
+        is_folder = path.is_dir() and not path.is_symlink()
+        files |= _walk(path, project, outputs)[1] if is_folder else {path}
+    return {path for path in files if not any(map(path.is_relative_to, outputs))}
 
 
-def _content(path: Path) -> str:
+def _bulk_among(untracked: Iterable[Path]) -> set[Path]:
+    """Return the data, such as checkpoints, that is too much to copy for every build."""
+    sizes = {}
+    for path in untracked:
+        with contextlib.suppress(FileNotFoundError):
+            if not (_is_code(path) or path.is_symlink()):
+                sizes[path] = path.stat().st_size
+    bulk, total = set(), 0
+    for count, path in enumerate(sorted(sizes, key=lambda each: (sizes[each], str(each)))):
+        total += sizes[path]
+        if sizes[path] >= LARGE_FILE_BYTES or total > DATA_BYTES or count >= DATA_FILES:
+            bulk.add(path)
+    return bulk
+
+
+def _is_code(path: Path) -> bool:
+    return path.name.endswith(_CODE_SUFFIXES)
+
+
+def _content(path: Path, *, is_bulk: bool) -> str:
     if path.is_symlink():
-        behind = _sha256(path) if path.is_file() else ""
-        return f"link {os.readlink(path)} {behind}"
-    return f"{os.access(path, os.X_OK)} {_sha256(path)}"
-
-
-def _sha256(path: Path) -> str:
-    """Return the file's hash. A process reads a file only once, as long as it stays the same."""
-    found = path.stat()
-    if time.time_ns() - found.st_ctime_ns < _SETTLED_NS:
-        return sha256_of(path)
-    state = (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-    return _remembered_sha256(str(path), state)
-
-
-@functools.cache
-def _remembered_sha256(path: str, state: tuple[int, ...]) -> str:
-    return sha256_of(path)
-
-
-def _git_state(repository: Path, env: Environment) -> str:
-    """Return the commit, branch and tags, which a setup.py may put into a version."""
-    tags = git(repository, env, "show-ref", "--tags", statuses=(0, 1))  # 1 means no tags
-    if not has_commit(repository, env):
-        return tags
-    return git(repository, env, "rev-parse", "HEAD", "--abbrev-ref", "HEAD") + tags
-
-
-def _clone(repository: Path, copy: Path, env: Environment) -> None:
-    """Give the copy a .git that borrows the objects, so that setup.py can't touch the real one."""
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    clone = ("-c", "protocol.file.allow=always", "clone", "--shared", "--no-checkout")
-    git(repository, env, *clone, "--", str(repository), str(copy.absolute()))
-    if has_commit(copy, env):
-        git(copy, env, "read-tree", "HEAD")
+        is_small = path.is_file() and path.stat().st_size < LARGE_FILE_BYTES
+        return f"link {os.readlink(path)} {sha256_of(path) if is_small else ''}"
+    if is_bulk:
+        return str(stamp_of(path))
+    return f"{os.access(path, os.X_OK)} {sha256_of(path)}"
