@@ -147,7 +147,6 @@ def test_compiler_variables_count_for_an_install_and_a_cell_names_them(checkout,
     source = '#include <mine.h>\nextern "C" int value() { return MINE + CXX; }'
     script = """
 options["extra_compile_args"] = [f"-std=c++{7 * 2}"]
-options["extra_objects"] = ["k.o"]
 subprocess.check_call(["nvcc", "-c", "-Xcompiler=-fPIC", "k.cu"])
 """
     files = {

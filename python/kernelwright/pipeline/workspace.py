@@ -41,7 +41,6 @@ from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.launcher.shims import bypassing_caches, write_shims
 from kernelwright.ownership import CELL_FOLDER
 from kernelwright.pipeline import variables
-from kernelwright.pipeline.hook import pretend_gpu
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.declared import build_system
@@ -51,6 +50,7 @@ from kernelwright.toolchain.view import add_nvcc, toolkit_view
 from kernelwright.versions import cxx_std_of
 
 _SITE_CUSTOMIZE = "from kernelwright.pipeline.hook import install\n\ninstall()\n"
+_NVIDIA_SMI = "from kernelwright.pipeline.hook.pretend_gpu import nvidia_smi; nvidia_smi()"
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def prepare_workspace(
     if settings.portable or not _is_for_present_gpus(cell, env):
         own["CUDA_VISIBLE_DEVICES"] = ""
         if cell.archs:
-            command = ["env", f"PYTHONPATH={hook}", sys.executable, "-Sm", pretend_gpu.__name__]
+            command = ["env", f"PYTHONPATH={hook}", sys.executable, "-Sc", _NVIDIA_SMI]
             script = f'#!/bin/sh\nexec {shlex.join([*command, own[CELL_VARIABLE]])} "$@"\n'
             write_atomically(shims / "nvidia-smi", script, executable=True)
     if config.outside:

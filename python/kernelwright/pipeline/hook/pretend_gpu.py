@@ -1,7 +1,4 @@
-"""While a cell builds, torch and nvidia-smi describe the cell's archs and not this machine's GPU.
-
-Run as a module, with the launcher's settings file as its first argument, this is nvidia-smi.
-"""
+"""In a cell, torch and nvidia-smi describe the cell's archs and not this machine's GPU."""
 
 from __future__ import annotations
 
@@ -93,7 +90,7 @@ def _stand_in(
     return ask
 
 
-def nvidia_smi(arguments: list[str], settings: Settings) -> list[str]:
+def _nvidia_smi_lines(arguments: list[str], settings: Settings) -> list[str]:
     """Return the lines that nvidia-smi prints: a query's, a list's, or else a short overview."""
     import argparse  # Every Python process of a cell imports this module.
 
@@ -130,8 +127,9 @@ def nvidia_smi(arguments: list[str], settings: Settings) -> list[str]:
     return lines
 
 
-if __name__ == "__main__":
-    _settings = Settings.read(sys.argv[1])
-    _lines = nvidia_smi(sys.argv[2:], _settings)
-    Journal(_settings.folder).note(f"nvidia-smi got the cell's answer: {'; '.join(_lines)}.")
-    sys.stdout.writelines(f"{line}\n" for line in _lines)
+def nvidia_smi() -> None:
+    """Act as nvidia-smi. The launcher's settings file comes before its arguments."""
+    settings = Settings.read(sys.argv[1])
+    lines = _nvidia_smi_lines(sys.argv[2:], settings)
+    Journal(settings.folder).note(f"nvidia-smi got the cell's answer: {'; '.join(lines)}.")
+    sys.stdout.writelines(f"{line}\n" for line in lines)
