@@ -58,7 +58,8 @@ def _opened(queue: int, watches: dict[int, list[str]]) -> set[str] | None:
         events = b"".join(iter(lambda: file.read(1 << 16), None))
     if -1 in watches:
         return None
-    opened, offset = set(), 0
+    opened: set[str] = set()
+    offset = 0
     while offset < len(events):
         watch, mask, _, length = _EVENT.unpack_from(events, offset)
         offset += _EVENT.size + length
