@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Sequence
 
@@ -13,7 +12,7 @@ from kernelwright.combine.cell_wheel import CellWheel
 from kernelwright.combine.serving import advice, torches_served
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import Member
-from kernelwright.wheel.guard import MODULE, guard_source
+from kernelwright.wheel.guard import CHECK, facts_in, guard_file, is_of_the_guard, with_call
 
 # A cell's build writes this line, as the last of the fields.
 _TORCH_LINE = re.compile(rb"^Requires-Dist: (torch(?:\[[^\]\n]*\])?[<>=!~][^;\n]*)$", re.MULTILINE)
@@ -31,11 +30,14 @@ def make_alike(cells: Sequence[CellWheel]) -> None:
         version = f"Version: {cell.contents.archive.version.public}".encode()
         text = with_torches(_VERSION_LINE.sub(version, text, count=1), served)
         cell.members[f"{cell.stem}.dist-info/METADATA"] = Member.of(text)
-    for name in cells[0].members:
-        if name.endswith(f"/{MODULE}.py") and all(name in cell.members for cell in cells):
-            guard = _guard_for_all(cells, name)
-            for cell in cells:
-                cell.members[name] = guard
+    for name in {name for cell in cells for name in cell.members if is_of_the_guard(name)}:
+        guard = _guard_for_all([cell for cell in cells if name in cell.members], name)
+        init = name.replace(f"/{CHECK}.py", "/__init__.py")
+        for cell in cells:
+            if name not in cell.members and init in cell.members:
+                # In this cell, the package holds no binary that uses torch.
+                cell.members[init] = with_call(cell.members[init], CHECK) or cell.members[init]
+            cell.members[name] = guard
 
 
 def with_torches(metadata: bytes, torches: SpecifierSet) -> bytes:
@@ -53,26 +55,16 @@ def _torch_requirement(metadata: bytes) -> Requirement:
 
 def _guard_for_all(cells: Sequence[CellWheel], name: str) -> Member:
     archive = cells[0].contents.archive
-    each_facts = [_guard_facts(cell.members[name]) for cell in cells]
-    builds = []
-    for cell, own in zip(cells, each_facts, strict=True):
-        builds.append({**own["this"], "version": archive.version.public})
+    builds, binaries = [], {}
+    for cell in cells:
+        facts = facts_in(cell.members[name])
+        if facts is None:
+            return cells[-1].members[name]
+        binaries.update(facts["binaries"])
+        builds.append({**facts["this"], "version": archive.version.public})
         if cell.record.backend == "cuda":
             # A loader goes by the CUDA major even for a build that could do with any.
             builds[-1]["needs"] = f"CUDA {Release.of(cell.record.cuda).major}"
-    facts = {
-        **each_facts[-1],
-        "this": builds[-1],
-        "others": [],
-        "builds": builds,
-        "advice": advice(archive.name, [cell.record for cell in cells]),
-    }
-    return Member.of(guard_source(facts).encode())
-
-
-def _guard_facts(guard: Member) -> dict[str, dict[str, object]]:
-    for statement in ast.parse(b"".join(guard.chunks())).body:
-        match statement:
-            case ast.AnnAssign(target=ast.Name(id="BUILD"), value=ast.Dict() as facts):
-                return dict(ast.literal_eval(facts))
-    raise AssertionError("Every guard has a BUILD.")
+    served = advice(archive.name, [cell.record for cell in cells])
+    of_all = {"this": builds[-1], "builds": builds, "binaries": binaries, "advice": served}
+    return guard_file({**(facts or {}), **of_all, "others": []})

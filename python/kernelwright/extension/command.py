@@ -77,7 +77,7 @@ class BuildExtension(build_ext):
     def _add_torch_checks(self, built: Built, env: Environment) -> None:
         """Make a wheel that is built outside a cell check its torch when it is imported.
 
-        A cell's wheel needs no such check, as its metadata requires its torch.
+        A cell adds that check itself, when it stamps the wheel.
         """
         makes_wheel = "bdist_wheel" in getattr(self.distribution, "commands", ())
         top = Path(self.build_lib)

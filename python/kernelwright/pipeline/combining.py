@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
-import kernelwright
 from kernelwright.cell import Cell
 from kernelwright.combine.joining import join
 from kernelwright.combine.layout import layout_of
@@ -19,7 +18,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.files import digest, locked, sha256_of
 from kernelwright.pipeline.dist import CombinedEntry
-from kernelwright.pipeline.finishing import NOT_LOADED
+from kernelwright.pipeline.finishing import NOT_LOADED, own_recipe
 from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.project.combined_wheels import Combination
@@ -54,7 +53,6 @@ def combine_in_dist(run: Run, combinations: Sequence[Combination]) -> list[Combi
                     seconds = time.monotonic() - started
                     outcomes.append(Combined(combination.id, seconds, found[0], None, found[1]))
             except KernelwrightError as error:
-                run.dist.withdraw_combined(combination.id)
                 outcomes.append(Combined(combination.id, time.monotonic() - started, None, error))
     return outcomes
 
@@ -89,7 +87,9 @@ def combine_and_prove(
             log.say(f"{finding.status}: {finding}")
     if not report.ok:
         heading = f"{wheel.name} does not work as its cells' wheels do:"
-        raise WrongWheelError("\n".join([heading, *map(str, report.failures)]))
+        raise WrongWheelError(
+            "\n".join([heading, *map(str, report.failures)]), code="failed-verification"
+        )
     layout = layout_of(wheel)
     assert layout is not None
     log.say(f"Verified {wheel.name}, for {served_text(layout.records)}")
@@ -131,10 +131,8 @@ def _bring_up_to_date(run: Run, combination: Combination) -> tuple[CombinedEntry
 
 def _recipe(run: Run, combination: Combination) -> str:
     """A digest of all that decides a combined wheel, besides the wheels of its cells."""
-    sources = sorted(Path(kernelwright.__file__).with_name("combine").glob("*.*"))
     settings = repr(list(run.project.config.combine_files.items()))
-    moment = run.env.get("SOURCE_DATE_EPOCH") or ""
-    return digest(combination.channel, settings, moment, *(each.read_bytes() for each in sources))
+    return digest(combination.channel, settings, own_recipe(run.env))
 
 
 @using_installs()

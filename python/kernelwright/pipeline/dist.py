@@ -223,12 +223,6 @@ class Dist:
             manifest.wheels = [each for each in manifest.wheels if each.path != entry.path]
             self._list(entry, manifest)
 
-    def withdraw_combined(self, name: str) -> None:
-        with self._editing() as manifest:
-            for entry in list(manifest.wheels):
-                if entry.cell == name and self._is_own(entry):
-                    manifest.wheels.remove(entry)
-
     def _is_own(self, entry: Entry) -> bool:
         return not self._project or entry.project in ("", self._project)
 

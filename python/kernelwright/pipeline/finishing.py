@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import platform
 import shutil
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-
-from packaging.utils import parse_wheel_filename
+from typing import NamedTuple
 
 import kernelwright
 from kernelwright.arch.sets import ArchSet
-from kernelwright.cell import Cell, TorchAbi
-from kernelwright.config import Config
+from kernelwright.cell import Cell
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, WrongWheelError
+from kernelwright.files import digest, write_atomically
+from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.events import KeptArchFlags, Link, SpecificArchs
 from kernelwright.pipeline.status.log import CellLog
 from kernelwright.pipeline.tools import Tools
@@ -28,13 +29,17 @@ from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
 from kernelwright.provision.torch.exports import TorchFinder, exports_of
 from kernelwright.provision.torch.headers import FULL_TORCH
 from kernelwright.record import BuildRecord, RequiredLibrary
+from kernelwright.reporting import reporting_to
+from kernelwright.stamps import stamps_of
 from kernelwright.verify.inventory import kernel_digests
 from kernelwright.verify.judge import Expectations, Finding, Report, verify
 from kernelwright.verify.probe_process import Probe, started_probe
 from kernelwright.verify.rendering import as_text
 from kernelwright.verify.report import SavingNote
 from kernelwright.verify.trial_load import CHECK, trial_load
+from kernelwright.wheel.archive import Archive
 from kernelwright.wheel.contents import Contents, read_contents
+from kernelwright.wheel.description import describe_wheel
 from kernelwright.wheel.repair import repair
 from kernelwright.wheel.required_libraries import libraries_of_requirements
 from kernelwright.wheel.stamping import Guarding, stamp
@@ -45,6 +50,7 @@ NOT_LOADED = Finding(
     "It was built from torch's headers, so there is no torch to load it under.",
     f"{FULL_TORCH}=1 installs one.",
 )
+_OWN_SUFFIXES = (".py", ".json", ".c", ".h")
 
 
 @contextlib.contextmanager
@@ -58,6 +64,19 @@ def preparing_to_finish(cell: Cell, tools: Tools, env: Environment) -> Iterator[
         yield probe
 
 
+class _Settings(NamedTuple):
+    """What decides the finished wheel and its verdict, besides files. It is part of the key."""
+
+    record: BuildRecord
+    guarding: Guarding
+    platform: str | None
+    #: The libraries that the wheel's requirements bring, by name.
+    offered: dict[str, RequiredLibrary]
+    overrides_pin: bool
+    max_bytes: int | None
+    any_python: bool
+
+
 def finish(
     built: Path,
     cell: Cell,
@@ -67,49 +86,140 @@ def finish(
     env: Environment,
     log: CellLog,
     torch_probe: Probe | None = None,
-) -> tuple[Path, BuildRecord, Report]:
+) -> tuple[Path, BuildRecord, str]:
+    """Return the finished wheel, its record, and the archs that its kernels were found to have.
+
+    Repair and verification are cached. The trial load runs the wheel's code, which may depend on
+    anything, so it runs each time.
+    """
     config = project.config
-    tag = None if cell.system else _manylinux_tag()
-    strip = shutil.which("strip", path=space.variables["PATH"]) if config.strip else None
-    offered: dict[str, RequiredLibrary] = {}
-
-    def find_required(contents: Contents) -> dict[str, RequiredLibrary]:
-        site_dirs = tools.python.site_dirs
-        offered.update(libraries_of_requirements(contents, site_dirs, cell.python))
-        return offered
-
-    repaired = repair(
-        built,
-        space.folder / "repaired",
-        tools=tools.wheel_tools,
-        strip=Path(strip) if strip else None,
-        platform=tag,
-        library_dirs=_library_folders(space, tools),
-        exclude=config.external_libraries,
-        find_required=find_required,
-        env=env,
-    )
-    _require_any_python(repaired, cell)
-    with read_contents(repaired) as contents:
-        torch_use, needs_torch = contents.torch_use, contents.needs_torch
-        needed, shares_runtime = contents.needed_libraries, contents.shares_runtime
-    required = [offered[name] for name in sorted(needed & offered.keys())]
-    for library in required:
-        log.say(f"Not bundled: {library.path}, which comes with {library.requirement}")
-    record = _record(torch_use, cell, project, tools, space)
-    record = dataclasses.replace(record, required_libraries=required)
+    record = _record(cell, project, tools, space)
     others = _other_builds(record, cell, project, env) if config.guard else []
-    guarding = Guarding(config.guard, others, shares_runtime, config.index_url)
-    overrides_pin = config.torch_pin == "override"
-    stamped = space.folder / "stamped"
-    wheel = stamp(repaired, stamped, record, env, guarding, overrides_pin=overrides_pin)
-    finder = TorchFinder([tools.torch], None, env)
-    expect = Expectations(platform=tag, max_bytes=config.max_wheel_size, find_torches=finder)
+    strip = shutil.which("strip", path=space.variables["PATH"]) if config.strip else None
+    programs = [strip or "", tools.wheel_tools / "auditwheel", tools.wheel_tools / "patchelf"]
+    torch_files = [tools.torch.root / "version.py", *sorted(tools.torch.library_dir.glob("*.so"))]
+    with read_contents(built) as contents:
+        settings = _Settings(
+            record,
+            Guarding(config.guard, others, config.index_url),
+            platform=None if cell.system else _manylinux_tag(),
+            offered=libraries_of_requirements(contents, tools.python.site_dirs, cell.python),
+            overrides_pin=config.torch_pin == "override",
+            max_bytes=config.max_wheel_size,
+            any_python=cell.any_python,
+        )
+        stamps = stamps_of(map(str, [*programs, *torch_files]))
+        inputs = digest(own_recipe(env), repr(settings), repr(stamps))
+        key, own_binaries = _key(contents.archive, inputs), len(contents.binaries)
+
+    store = Store(env.cache_dir)
+    entry = store.get(key)
+    if entry is None:
+        repaired = repair(
+            built,
+            space.folder / "repaired",
+            tools=tools.wheel_tools,
+            strip=Path(strip) if strip else None,
+            platform=settings.platform,
+            library_dirs=_library_folders(space, tools),
+            exclude=record.external_libraries,
+            required=settings.offered,
+            env=env,
+        )
+        with read_contents(repaired) as contents:
+            if len(contents.binaries) > own_binaries:
+                # Only auditwheel knows which files it would bundle today, and all that those need.
+                # So such a wheel is repaired each time, and the rest goes by the repaired bytes.
+                key = _key(contents.archive, inputs)
+                entry = store.get(key)
+            if entry is None:
+                entry = _stamp_and_verify(contents, settings, tools, space, env, log)
+                store.put(key, entry)
+
+    outcome = _Outcome(*json.loads(entry["outcome"]))
+    wheel = space.folder / "finished" / outcome.name
+    write_atomically(wheel, entry["wheel"])
+    log.detail(outcome.report)
+    for line in outcome.said:
+        log.say(line)
+    loaded = [NOT_LOADED]
+    if not (outcome.needs_torch and tools.python.has_only_headers):
+        python, stubs = tools.python.python, space.view.stub_dirs
+        external = record.external_libraries
+        loaded = trial_load(
+            wheel, python, env, stub_dirs=stubs, external=external, torch_probe=torch_probe
+        )
+    _require_sound(Report(wheel.name, tuple(loaded)), space, log)
+    for finding in loaded:
+        (log.say if finding.status == "not-checked" else log.detail)(f"{finding.status}: {finding}")
+    return wheel, describe_wheel(wheel).record or record, outcome.archs
+
+
+class _Outcome(NamedTuple):
+    """What the cache holds beside a finished wheel."""
+
+    name: str
+    archs: str
+    needs_torch: bool
+    report: str
+    said: list[str]
+
+
+def own_recipe(env: Environment) -> str:
+    """Return a digest of kernelwright's own code and tables, and of the date that it packs with."""
+    package = Path(kernelwright.__file__).parent
+    files = sorted(each for each in package.rglob("*.*") if each.suffix in _OWN_SUFFIXES)
+    return digest(env.get("SOURCE_DATE_EPOCH") or "", *(each.read_bytes() for each in files))
+
+
+def _key(archive: Archive, inputs: str) -> str:
+    """Return a wheel's key in the cache. The dates and the order of its members don't count."""
+    parts = [inputs, archive.path.name]
+    for name in sorted(archive.members.keys() - {f"{archive.dist_info}/RECORD"}):
+        parts += [name, str(archive.members[name].executable), archive.hash_of(name, "sha256")]
+    return digest(*parts)
+
+
+def _stamp_and_verify(
+    repaired: Contents,
+    settings: _Settings,
+    tools: Tools,
+    space: Workspace,
+    env: Environment,
+    log: CellLog,
+) -> dict[str, bytes]:
+    """Return the entry for the cache, or raise if the wheel is not the one that was asked for."""
+    archive, offered = repaired.archive, settings.offered
+    if settings.any_python and not all(tag.abi in ("abi3", "none") for tag in archive.tags):
+        raise WrongWheelError(
+            f"{settings.record.cell} is built once for every Python, but gave {archive.path.name}.",
+            'Build for the limited API (py_limited_api), or set python-abi = "tied".',
+            code="not-for-every-python",
+        )
+    required = [offered[name] for name in sorted(repaired.needed_libraries & offered.keys())]
+    said = [f"Not bundled: {each.path}, which comes with {each.requirement}" for each in required]
+    record = dataclasses.replace(settings.record, required_libraries=required)
+    if repaired.torch_use == "none":
+        record = dataclasses.replace(record, torch_abi="none", stable_abi=None)
+    guarding, folder = settings.guarding, space.folder / "stamped"
+    with reporting_to(said.append):
+        wheel = stamp(
+            archive.path, folder, record, env, guarding, overrides_pin=settings.overrides_pin
+        )
+    expect = Expectations(
+        platform=settings.platform,
+        max_bytes=settings.max_bytes,
+        find_torches=TorchFinder([tools.torch], None, env),
+    )
     report = verify(wheel, expect)
-    if report.ok:
-        report = report.plus(_loaded(wheel, needs_torch, config, tools, space, env, torch_probe))
     _require_sound(report, space, log)
-    return wheel, record, report
+    for finding in report.findings:
+        if finding.status in ("warning", "not-checked"):
+            said.append(f"{finding.status}: {finding}")
+        elif isinstance(finding, SavingNote) or (finding.check, finding.status) == ("gpu", "note"):
+            said.append(finding.text)
+    outcome = _Outcome(wheel.name, str(report.archs), repaired.needs_torch, as_text(report), said)
+    return {"wheel": wheel.read_bytes(), "outcome": json.dumps(outcome).encode()}
 
 
 def _manylinux_tag() -> str:
@@ -123,11 +233,8 @@ def _library_folders(space: Workspace, tools: Tools) -> list[Path]:
     return list(dict.fromkeys([*real, *space.view.library_dirs, tools.torch.library_dir]))
 
 
-def _record(
-    torch_use: TorchAbi, cell: Cell, project: Project, tools: Tools, space: Workspace
-) -> BuildRecord:
+def _record(cell: Cell, project: Project, tools: Tools, space: Workspace) -> BuildRecord:
     toolkit, host, _ = tools.toolchain
-    torch_abi = "none" if torch_use == "none" else cell.torch_abi
     floor = project.binding.stable_abi or cell.torch.release
     declared = declared_in(space.journal)
     specific = " ".join(event.archs for event in space.journal.events(SpecificArchs))
@@ -139,10 +246,10 @@ def _record(
         host_compiler=host.version,
         torch=tools.torch.version,
         torch_cuda=str(tools.torch.cuda),
-        torch_abi=torch_abi,
+        torch_abi=cell.torch_abi,
         python=str(cell.python),
         archs=str(cell.archs),
-        stable_abi=str(floor) if torch_abi == "stable" else None,
+        stable_abi=str(floor) if cell.torch_abi == "stable" else None,
         backend=cell.backend,
         kernelwright=kernelwright.__version__,
         notes=space.journal.notes(),
@@ -191,45 +298,15 @@ def _other_builds(
     ]
 
 
-def _loaded(
-    wheel: Path,
-    needs_torch: bool,
-    config: Config,
-    tools: Tools,
-    space: Workspace,
-    env: Environment,
-    torch_probe: Probe | None,
-) -> list[Finding]:
-    if needs_torch and tools.python.has_only_headers:
-        return [NOT_LOADED]
-    stubs, external = space.view.stub_dirs, config.external_libraries
-    return trial_load(
-        wheel, tools.python.python, env, stub_dirs=stubs, external=external, torch_probe=torch_probe
-    )
-
-
-def _require_any_python(wheel: Path, cell: Cell) -> None:
-    tags = parse_wheel_filename(wheel.name)[3]
-    if cell.any_python and not all(tag.abi in ("abi3", "none") for tag in tags):
-        raise WrongWheelError(
-            f"{cell.id} is built once for every Python, but gave {wheel.name}.",
-            'Build for the limited API (py_limited_api), or set python-abi = "tied".',
-        )
-
-
 def _require_sound(report: Report, space: Workspace, log: CellLog) -> None:
+    if report.ok:
+        return
     log.detail(as_text(report))
-    for finding in report.findings:
-        if finding.status in ("warning", "not-checked"):
-            log.say(f"{finding.status}: {finding}")
-        elif isinstance(finding, SavingNote) or (finding.check, finding.status) == ("gpu", "note"):
-            log.say(finding.text)
-    if not report.ok:
-        kept = sorted(each.text for each in space.journal.events(KeptArchFlags))
-        blame_flags = kept and any(each.check == "device-code" for each in report.failures)
-        raise WrongWheelError(
-            "\n".join(
-                [f"{report.wheel} is not the wheel that was asked for:", *map(str, report.failures)]
-            ),
-            f'{kept[0]} Set arch-flags = "override" to replace them.' if blame_flags else "",
-        )
+    kept = sorted(each.text for each in space.journal.events(KeptArchFlags))
+    blame_flags = kept and any(each.check == "device-code" for each in report.failures)
+    heading = f"{report.wheel} is not the wheel that was asked for:"
+    raise WrongWheelError(
+        "\n".join([heading, *map(str, report.failures)]),
+        f'{kept[0]} Set arch-flags = "override" to replace them.' if blame_flags else "",
+        code="failed-verification",
+    )

@@ -226,8 +226,8 @@ class Run:
                 require_kernels(built, space.journal, snapshot)
             log.progress.enter("verifying")
             log.step("Repairing and verifying")
-            wheel, record, report = finish(built, cell, project, tools, space, env, log, probe)
-            entry = self.dist.publish(wheel, record, str(report.archs), snapshot.fingerprint)
+            wheel, record, archs = finish(built, cell, project, tools, space, env, log, probe)
+            entry = self.dist.publish(wheel, record, archs, snapshot.fingerprint)
             log.say("Verified")
             self.on_built(cell, space)
         return entry, earlier is not None and earlier.sha256 == entry.sha256

@@ -76,8 +76,8 @@ class Inventory:
     objects: list[DeviceObject] = field(default_factory=list)
     #: Why the device code of a member could not be read.
     damaged: dict[str, str] = field(default_factory=dict)
-    #: By member, the kinds of fatbin entry that we can't read.
-    unknown_kinds: dict[str, set[int]] = field(default_factory=dict)
+    #: By member, the kinds of device code whose kernels we can't see.
+    unread: dict[str, set[str]] = field(default_factory=dict)
     #: As stored in the binaries. A kernel gets its share of each image that it is in.
     bytes_per_target: Counter[Target] = field(default_factory=Counter)
     bytes_per_kernel: Counter[str] = field(default_factory=Counter)
@@ -99,7 +99,7 @@ def take_inventory(binaries: Mapping[str, Elf]) -> Inventory:
 def has_kernels(binary: Path) -> bool:
     """Whether a file may have a kernel. It is read only as far as the first."""
     reader = _Reader(binary.stat().st_size)
-    return any(True for _ in reader.objects("", binary)) or bool(reader.found.unknown_kinds)
+    return any(True for _ in reader.objects("", binary)) or bool(reader.found.unread)
 
 
 def kernel_digests(compiled: Path) -> str:
@@ -152,8 +152,11 @@ class _Reader:
 
     def _parts(self, member: str, path: Path) -> Iterator[tuple[list[Image], bool]]:
         for fatbin in read_fatbins(path):
-            if fatbin.unknown_kinds:
-                self.found.unknown_kinds.setdefault(member, set()).update(fatbin.unknown_kinds)
+            unread = {f"the unknown kind {kind:#x}" for kind in fatbin.unknown_kinds}
+            if {image.kind for image in fatbin.images} == {"lto"} and not fatbin.relocatable:
+                unread.add("the kind LTO alone")
+            if unread:
+                self.found.unread.setdefault(member, set()).update(unread)
             parts = []
             for image in fatbin.images:
                 self._spend(image.unpacked_bytes)

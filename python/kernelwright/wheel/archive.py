@@ -49,6 +49,9 @@ class Member(NamedTuple):
     def of(cls, content: bytes) -> Member:
         return cls(lambda: [content], len(content))
 
+    def read(self) -> bytes:
+        return b"".join(self.chunks())
+
 
 class Archive:
     """An open wheel whose names and sizes were found harmless."""
@@ -75,7 +78,7 @@ class Archive:
         member = self.members.get(f"{self.dist_info}/{name}")
         if member and member.size > MAX_METADATA_BYTES:
             raise _refusal(self.path, f"its {name} has over {MAX_METADATA_BYTES} bytes")
-        return b"".join(member.chunks()) if member else None
+        return member.read() if member else None
 
     def is_elf(self, name: str) -> bool:
         start = self._chunks(self._file.getinfo(name), len(ELF_MAGIC))
@@ -238,4 +241,8 @@ def _find_dist_info(names: Iterable[str]) -> str:
 
 
 def _refusal(path: Path, reason: str) -> InputError:
-    return InputError(f"{path} is not a usable wheel: {reason}.", "Build or download it again.")
+    return InputError(
+        f"{path} is not a usable wheel: {reason}.",
+        "Build or download it again.",
+        code="damaged-wheel",
+    )

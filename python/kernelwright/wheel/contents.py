@@ -33,6 +33,7 @@ _TORCH_CXX = re.compile(
 )
 _MENTIONS_TORCH = re.compile(rf"_Z.*{_NAMESPACE}\d")
 _TORCH_SHIM = re.compile(r"aoti_(?:torch|record)_|torch_")
+_TORCH_CUDA = ("libc10_cuda.so", "libtorch_cuda.so")
 # Bounds the work on a wheel whose libraries all need each other.
 _MOST_CANDIDATES = 16
 _FIRST_ABI3, _LAST_ABI3 = Release(3, 2), Release(3, 99)
@@ -111,6 +112,22 @@ class Binaries:
         runtimes = filter(cudart_major, self.needed_libraries)
         return not all(map(self.members_named, runtimes))
 
+    def uses_torch(self, member: str) -> bool:
+        """Whether loading a member loads torch, or needs symbols of it."""
+        loaded = [member, *self.dependencies(member)]
+        needed = {name for each in loaded for name in self.binaries[each].needed}
+        has_symbols = any(self.torch_symbols(each) or each in self.tying_symbols for each in loaded)
+        return has_symbols or "torch" in map(provider_of, needed)
+
+    def uses_torchs_cuda(self, member: str) -> bool:
+        """Whether loading a member loads torch's CUDA libraries, or the runtime that it brings."""
+        for each in (member, *self.dependencies(member)):
+            for name in self.binaries[each].needed:
+                is_runtime = cudart_major(name) and not self.members_named(name)
+                if name in _TORCH_CUDA or (is_runtime and not self.requires_cudart):
+                    return True
+        return False
+
     def members_named(self, library: str) -> list[str]:
         return self._by_name.get(library, [])[:_MOST_CANDIDATES]
 
@@ -176,12 +193,8 @@ class Binaries:
             return "none"
         if self.tying_symbols:
             return "tied"
-        for member, elf in self.binaries.items():
-            # A library that links torch and calls nothing still needs some torch to load.
-            links_torch = any(provider_of(library) == "torch" for library in elf.needed)
-            if links_torch or any(map(_TORCH_SHIM.match, self.foreign_symbols(member))):
-                return "stable"
-        return "none"
+        # A library that links torch and calls nothing still needs some torch to load.
+        return "stable" if any(map(self.uses_torch, self.binaries)) else "none"
 
     @functools.cached_property
     def _loaders(self) -> dict[str, list[str]]:

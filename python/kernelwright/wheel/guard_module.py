@@ -1,13 +1,13 @@
-"""Checks that this wheel suits this machine, before its binaries are loaded.
+"""Check that this wheel suits this machine, before its binaries are loaded.
 
-kernelwright copies this file into a package, with BUILD filled in. It uses only the standard
-library. KERNELWRIGHT_GUARD=0 turns it off.
+kernelwright copies this file into a wheel, with BUILD filled in. It uses only the standard library.
+KERNELWRIGHT_GUARD=0 turns it off.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import importlib.machinery
 import importlib.util
 import os
 import re
@@ -16,9 +16,10 @@ import sys
 import warnings
 from typing import Any
 
-#: The project's name, this wheel's build, and the other builds of the same version. A wheel from
-#: pip has `binaries` instead: the build of each, by its path from this file's folder. A combined
-#: wheel also has its `builds`, the oldest torch first, and `advice` for a torch that none suits.
+#: The project's name, `this` wheel's build, and `others` of the same version. `binaries` has what
+#: each binary that uses torch needs, by its path from `site`, which is the way from this file's
+#: folder to site-packages. A combined wheel also has its `builds`, the oldest torch first, and
+#: `advice` for a torch that none suits.
 BUILD: dict[str, Any] = {}
 
 _PRE_RELEASE = re.compile(r"[\d.]+(a|b|rc|dev)")
@@ -40,58 +41,76 @@ def check() -> None:
 
 
 def check_torch() -> None:
-    """Raises ImportError unless the binaries load under the installed torch."""
-    this = _this()
-    problem = None if _is_off() else _torch_problem(this)
-    if problem and "builds" in BUILD:
+    """Raise ImportError unless the binaries load under the installed torch."""
+    _require(BUILD["this"])
+
+
+def check_on_load() -> None:
+    """Make each binary raise ImportError when it is loaded under a torch that it can't use.
+
+    The package itself still imports, so one that can do without its binaries goes on. An audit hook
+    is called before the dynamic linker, and so before any undefined symbol. It would slow all of
+    Python a little, so there is none while the torch fits.
+    """
+    needs = [_this()] if "builds" in BUILD else BUILD["binaries"].values()
+    if _is_off() or all(map(_suits_torch, needs)):
+        return
+    site = os.path.join(os.path.dirname(__file__), BUILD["site"])
+    builds = {
+        os.path.realpath(os.path.join(site, path)): build
+        for path, build in BUILD["binaries"].items()
+    }
+    is_wrapped = False
+
+    def refuse(file: Any) -> None:
+        build = builds.get(os.path.realpath(os.fsdecode(file))) if file else None
+        if build:
+            _require(build)
+
+    def wrap_load_library() -> None:
+        """Check before torch.ops.load_library, which would put an OSError in the place of ours."""
+        nonlocal is_wrapped
+        ops: Any = getattr(sys.modules.get("torch"), "__dict__", {}).get("ops")
+        if is_wrapped or not hasattr(ops, "load_library"):
+            return
+        is_wrapped, load = True, ops.load_library
+
+        def load_library(path: Any) -> Any:
+            refuse(path)
+            return load(path)
+
+        ops.load_library = load_library
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "import":
+            wrap_load_library()
+            refuse(arguments[1])
+        elif event == "ctypes.dlopen":
+            refuse(arguments[0])
+
+    wrap_load_library()
+    sys.addaudithook(on_event)
+
+
+def _require(build: dict[str, Any]) -> None:
+    """Raise ImportError, with both versions and the cure, unless a build suits the torch."""
+    build = _this() if "builds" in BUILD else build
+    problem = None if _is_off() else _torch_problem(build)
+    if not problem:
+        return
+    if "builds" in BUILD:
         version, cuda = _torch()
         found = f"has no build for the installed {_torch_name(version, cuda)}"
         found += "" if _torch_has_cxx11_abi() else ", with the old C++ string ABI"
         problem = found if version else "needs torch, and none is installed"
-        raise ImportError(f"{_name(this)} {problem}.\n{BUILD['advice']}")
-    if problem:
-        advice = _other_wheel([each for each in BUILD["others"] if _suits_torch(each)])
-        fallback = f"Install {_needed(this)}, or build {BUILD['name']} from source."
-        raise ImportError(f"{_name(this)} {problem}\n{advice or fallback}")
-
-
-def check_on_load() -> None:
-    """Makes each of BUILD's binaries raise when it is loaded under a torch that it can't use.
-
-    The package itself still imports, so one that can do without its binaries goes on.
-    """
-    if _is_off() or all(map(_suits_torch, BUILD["binaries"].values())):
-        return
-    here = os.path.dirname(__file__)
-    builds = {
-        os.path.realpath(os.path.join(here, path)): build
-        for path, build in BUILD["binaries"].items()
-    }
-
-    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in ("import", "ctypes.dlopen"):
-            return
-        file = arguments[1] if event == "import" else arguments[0]
-        build = builds.get(os.path.realpath(os.fsdecode(file))) if file else None
-        problem = _torch_problem(build) if build else None
-        if build and problem:
-            raise (ImportError if event == "import" else OSError)(
-                f"{_name(build)} was built with torch {build['built_with']}. It {problem}\n"
-                "Build it again, and not from the installer's cache: pip install --no-cache-dir "
-                f"--no-build-isolation --force-reinstall --no-deps {BUILD['name']}"
-            )
-
-    sys.addaudithook(refuse)
-
-
-def load_extension(name: str) -> None:
-    """Replaces the package `name`, which only holds this file, by the extension beside it."""
-    check_on_load()
-    (path,) = BUILD["binaries"]
-    file = os.path.normpath(os.path.join(os.path.dirname(__file__), path))
-    spec: Any = importlib.util.spec_from_file_location(name, file)
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+        raise ImportError(f"{_name(build)} {problem}.\n{BUILD['advice']}")
+    advice = _other_wheel([each for each in BUILD["others"] if _suits_torch(each)]) or (
+        f"Install {_needed(build)}, or reinstall {BUILD['name']} for this torch: from a wheel that "
+        "is made for it, with `kernelwright install`, or from source with `pip install "
+        "--no-cache-dir --no-build-isolation --force-reinstall --no-deps`."
+    )
+    built = f"It was built with torch {build['built_with']}."
+    raise ImportError(f"{_name(build)} {problem}\n{built} {advice}")
 
 
 def check_device(device: Any = None) -> None:
@@ -135,10 +154,13 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _torch_file(path: str) -> str | None:
-    """Returns the path of a file in the installed torch, or None if there is none."""
-    loaded = getattr(sys.modules.get("torch"), "__file__", None)
-    spec = None if "torch" in sys.modules else importlib.util.find_spec("torch")
-    origin = spec.origin if spec else loaded
+    """Return the path of a file in the installed torch, or None if there is none."""
+    origin = getattr(sys.modules.get("torch"), "__file__", None)
+    if "torch" not in sys.modules:
+        # The other finders are asked last, as that of a wheel like this one takes it for an import.
+        spec = importlib.machinery.PathFinder.find_spec("torch")
+        spec = spec if spec and spec.origin else importlib.util.find_spec("torch")
+        origin = spec.origin if spec else None
     file = os.path.join(os.path.dirname(origin), path) if origin else ""
     return file if os.path.isfile(file) else None
 
@@ -148,8 +170,8 @@ def _torch() -> tuple[str | None, str | None]:
 
     torch isn't imported, as the package may want to prepare for that first.
     """
-    facts = getattr(sys.modules.get("torch.version"), "__dict__", None)
-    if facts is None:
+    facts = getattr(sys.modules.get("torch.version"), "__dict__", {})
+    if "__version__" not in facts:
         file = _torch_file("version.py")
         facts = runpy.run_path(file) if file else {}
     return facts.get("__version__"), facts.get("cuda")
@@ -280,6 +302,8 @@ def _other_wheel(builds: list[dict[str, Any]]) -> str:
 
 def _driver() -> tuple[int, int] | None:
     """Returns the newest CUDA that the driver supports, without initialising CUDA."""
+    import ctypes  # This module may be imported in the midst of that one's import.
+
     number = ctypes.c_int()
     try:
         ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
@@ -290,17 +314,15 @@ def _driver() -> tuple[int, int] | None:
 
 def _installed_gpus() -> list[tuple[str, tuple[int, int]]]:
     """Lists the GPUs through NVML, which leaves CUDA alone, so that the process can still fork."""
+    import ctypes
+
     found = []
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
         if nvml.nvmlInit_v2():
             return []
-        count, major, minor, handle = (
-            ctypes.c_uint(),
-            ctypes.c_int(),
-            ctypes.c_int(),
-            ctypes.c_void_p(),
-        )
+        count, handle = ctypes.c_uint(), ctypes.c_void_p()
+        major, minor = ctypes.c_int(), ctypes.c_int()
         name, at = ctypes.create_string_buffer(96), ctypes.byref
         nvml.nvmlDeviceGetCount_v2(at(count))
         for index in range(count.value):

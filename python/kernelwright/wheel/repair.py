@@ -6,7 +6,7 @@ import glob
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelwright import process
@@ -35,20 +35,19 @@ def repair(
     platform: str | None,
     library_dirs: Sequence[Path] = (),
     exclude: Sequence[str] = (),
-    find_required: Callable[[Contents], Mapping[str, RequiredLibrary]] | None = None,
+    required: Mapping[str, RequiredLibrary],
     env: Environment,
 ) -> Path:
     """Strip, graft, retag and set run paths. With no `platform`, take the oldest true tag.
 
     `tools` holds auditwheel and patchelf. The result is not compressed: `stamp` does that, once.
-    `find_required` tells which libraries the wheel's requirements bring.
+    `required` has the libraries that the wheel's requirements bring.
     """
     variables = _tool_variables(env, tools, library_dirs)
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
         scratch = Path(folder)
         with read_contents(wheel) as built:
             _refuse_unrepairable(built, platform)
-            required = find_required(built) if find_required else {}
             options = _auditwheel_options(built, platform, [*exclude, *map(glob.escape, required)])
             if strip:
                 _strip(built, strip, variables)
@@ -79,6 +78,7 @@ def _refuse_unrepairable(built: Contents, platform: str | None) -> None:
         raise WrongWheelError(
             f"{name} holds no compiled code.",
             "See whether setup.py skips its extensions without a GPU, or hides compile errors.",
+            code="no-compiled-code",
         )
     policy = policy_for(platform) if platform else None
     for member, elf in built.binaries.items():
@@ -86,6 +86,7 @@ def _refuse_unrepairable(built: Contents, platform: str | None) -> None:
             raise WrongWheelError(
                 f"{member} needs {', '.join(versions)}, which {platform} doesn't have.",
                 TOO_NEW_ADVICE,
+                code="too-new-for-tag",
             )
 
 
@@ -117,12 +118,14 @@ def _run_auditwheel(
         raise WrongWheelError(
             f"{wheel.name} needs {missing[1]}, which was not found and so can't be bundled.",
             "Add its folder to LD_LIBRARY_PATH, or exclude it if another package provides it.",
+            code="library-not-found",
         )
     reason = done.output.strip().rpartition("\n")[2]
     if "too-recent versioned symbols" in reason:
         raise WrongWheelError(
             f"A library that {wheel.name} must bundle is too new for its tag: {reason}",
             TOO_NEW_ADVICE,
+            code="too-new-for-tag",
         )
     raise BuildError(f"auditwheel could not repair {wheel.name}: {reason}")
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
 from kernelwright.compat import applies, is_torch, labelled, torch_build_needed, torches_that_load
 from kernelwright.environment import Environment
@@ -16,7 +17,8 @@ from kernelwright.errors import ConfigError
 from kernelwright.record import BuildRecord
 from kernelwright.reporting import say
 from kernelwright.versions import Release
-from kernelwright.wheel.archive import open_wheel
+from kernelwright.wheel.archive import Member, installed_name
+from kernelwright.wheel.contents import Contents, read_contents
 from kernelwright.wheel.guard import Build, guard_members
 from kernelwright.wheel.relabel import Draft
 
@@ -24,13 +26,11 @@ _FIRST_METADATA_WITH_DYNAMIC = Release(2, 2)
 
 
 class Guarding(NamedTuple):
-    """What the load-time guard needs beyond the wheel's own record."""
+    """The settings of the load-time guard."""
 
-    packages: Sequence[str]
+    packages: Sequence[str] = ()
     #: The builds that it may recommend.
     others: Sequence[BuildRecord] = ()
-    #: Whether the binaries count on the libcudart that torch installs.
-    shares_runtime: bool = False
     #: Where the index with a channel for each build is served.
     index_url: str | None = None
 
@@ -44,26 +44,20 @@ def stamp(
     *,
     overrides_pin: bool = False,
 ) -> Path:
-    """Writes a copy of the wheel with its label, torch requirement, build record and guard.
+    """Write a copy of the wheel with its label, torch requirement, build record and guard.
 
     With `overrides_pin`, a requirement that rules out the build's torch is dropped and reported.
     """
-    with open_wheel(wheel) as archive:
-        draft = Draft(archive)
+    with read_contents(wheel) as contents:
+        draft = Draft(contents.archive)
         draft.set_record(record)
         if overrides_pin:
             _drop_conflicts(draft, record)
         if record.torch_abi != "none":
             _mark_requirements_dynamic(draft)
             _require_torch(draft, record)
-        if guarding and guarding.packages:
-            this, *others = (
-                _build_of(each, labelled(archive.version, each.label), guarding)
-                for each in (record, *guarding.others)
-            )
-            packages = guarding.packages
-            draft.members |= guard_members(draft.members, packages, archive.name, this, others)
-        return draft.write(labelled(archive.version, record.label), out_dir, env)
+        draft.members |= _guard(contents, record, guarding or Guarding())
+        return draft.write(labelled(contents.archive.version, record.label), out_dir, env)
 
 
 def _torches_of(record: BuildRecord) -> SpecifierSet:
@@ -71,17 +65,39 @@ def _torches_of(record: BuildRecord) -> SpecifierSet:
     return torches_that_load(record.torch, None if record.torch_abi == "tied" else floor)
 
 
-def _build_of(record: BuildRecord, version: Version, guarding: Guarding) -> Build:
-    """Returns what the guard needs to know of the build that `record` describes."""
+def _guard(contents: Contents, record: BuildRecord, guarding: Guarding) -> dict[str, Member]:
+    archive = contents.archive
+    this, *others = (
+        _build_of(dataclasses.replace(each, torch_abi=record.torch_abi), contents, guarding)
+        for each in (record, *guarding.others)
+    )
+    major = re.match(r"\d+", record.torch_cuda)
+    cuda = f"CUDA {major[0]}" if major and record.torch_abi == "tied" else ""
+    binaries = {}
+    for member, elf in contents.binaries.items():
+        path = installed_name(member)
+        if this.torch and path and not elf.is_program and contents.uses_torch(member):
+            # A library for the CPU loads under every build of its release.
+            binaries[path] = this._replace(needs=cuda if contents.uses_torchs_cuda(member) else "")
+    return guard_members(archive.members, archive.name, this, binaries, guarding.packages, others)
+
+
+def _build_of(record: BuildRecord, contents: Contents, guarding: Guarding) -> Build:
+    """Return what the guard needs to know of the build that `record` describes."""
     is_tied, needs = record.torch_abi == "tied", ""
     if record.backend == "cuda":
         cuda = Release.of(record.cuda)
-        needs = torch_build_needed(cuda, is_tied=is_tied, shares_runtime=guarding.shares_runtime)
-    torch = "" if record.torch_abi == "none" else str(_torches_of(record))
-    build = Build(str(version), torch, needs, record.cuda, record.archs_served)
-    if guarding.index_url:
-        build = build._replace(channel_url=f"{guarding.index_url}/{record.label}/")
-    return build._replace(built_with=record.torch, cxx11_abi=record.cxx11_abi) if is_tied else build
+        needs = torch_build_needed(cuda, is_tied=is_tied, shares_runtime=contents.shares_runtime)
+    return Build(
+        version=str(labelled(contents.archive.version, record.label)),
+        torch="" if record.torch_abi == "none" else str(_torches_of(record)),
+        needs=needs,
+        cuda=record.cuda,
+        archs=record.archs_served,
+        built_with=record.torch,
+        cxx11_abi=record.cxx11_abi if is_tied else None,
+        channel_url=f"{guarding.index_url}/{record.label}/" if guarding.index_url else "",
+    )
 
 
 def _require_torch(draft: Draft, record: BuildRecord) -> None:
@@ -116,6 +132,7 @@ def _refuse_conflict(own: Requirement, record: BuildRecord) -> None:
             f"The project requires {own}, but {record.cell} builds against torch {record.torch}.",
             "Widen the project's requirement, build for a torch that it admits, or set "
             'torch-pin = "override".',
+            code="torch-pin-conflict",
         )
 
 

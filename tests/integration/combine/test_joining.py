@@ -253,3 +253,22 @@ def test_cells_that_no_loader_could_tell_apart_are_refused(shop):
         shop.join([first, shop.cell("2.12.0", "13.0", {}, torch_abi="none")])
     with pytest.raises(ConfigError, match="serve the same torch"):
         shop.join([first, shop.cell("2.11.1", "13.0", {}, cell="other")])
+
+
+def test_the_check_of_torch_serves_all_builds_and_their_differing_packages(shop):
+    tied = shop.library("", name="libc10.so")
+    library = shop.library("", "-Wl,--no-as-needed,-rpath,$ORIGIN/..", f"-L{tied.parent}", "-lc10")
+    files = {"demo/__init__.py": "", "demo/libops.so": library, "more/__init__.py": ""}
+    cells = [
+        shop.cell("2.11.0", "13.0", files),
+        shop.cell("2.12.0", "13.0", files | {"more/libmore.so": library}),
+    ]
+    site = shop.install(shop.join(cells, {"*.so": "newest"}))
+    (site / tied.name).symlink_to(tied)
+    code = """
+        import ctypes, demo, threading
+        threading.Thread(target=ctypes.CDLL, args=["demo/libops.so"]).start()
+    """
+    assert [shop.run(site, code, torch, "13.0") for torch in ("2.11.0", "2.12.0")] == ["", ""]
+    refusal = shop.run(site, code, "2.13.0", "13.0")
+    assert "ImportError: demo 1.0 has no build for" in refusal and "SystemError" not in refusal

@@ -28,15 +28,12 @@ def test_another_torch_is_named_beside_the_one_that_built_it(machine, project, t
     (site / "torch/version.py").write_text("__version__ = '2.10.0+cu128'\ncuda = '12.8'")
 
     def run(statement):
-        return process.capture([sys.executable, "-Sc", statement], env={}, cwd=site, check=False)
+        code = f"import site; site.addsitedir('.'); {statement}"
+        return process.capture([sys.executable, "-Sc", code], env={}, cwd=site, check=False)
 
     assert run("import pkg").status == 0
     library = next(site.glob("pkg/sub/_C*.so"))
-    for statement, error in [
-        ("import pkg.sub._C", "ImportError"),
-        ("import alone", "ImportError"),
-        (f"import pkg, ctypes; ctypes.CDLL({str(library)!r})", "OSError"),
-    ]:
-        said = run(statement).stderr
-        assert f"{error}: tiny 1.0 was built with torch 2.11.0" in said
-        assert "but torch 2.10.0+cu128 for CUDA 12.8 is installed" in said
+    by_path = f"import ctypes; ctypes.CDLL({str(library)!r})"
+    for statement in ("import pkg.sub._C", "import alone", by_path):
+        said = run(statement).stderr.partition("ImportError: tiny 1.0 ")[2]
+        assert "torch 2.10.0+cu128" in said and "built with torch 2.11.0" in said

@@ -92,7 +92,7 @@ class Workshop:
             "strip": next(self.toolchain.host.bin_dir.glob("*strip")),
             "platform": PLATFORM,
             "library_dirs": self.toolchain.toolkit.library_dirs,
-            "exclude": (),
+            "required": {},
         }
         self.out_dir = self.path("out")
         return repair(wheel, self.out_dir, **options | changes, env=self.env)

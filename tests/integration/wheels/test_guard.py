@@ -99,7 +99,7 @@ def test_a_fitting_machine_hears_nothing_and_torch_is_not_imported(user):
             "2.11.0+cu128 12.8",
             "needs torch==2.11.* for CUDA 13, but torch 2.11.0+cu128 for CUDA 12.8",
         ),
-        ("2.11.0+cpu", "without CUDA is installed.\nInstall torch==2.11.* for CUDA 13, or build"),
+        ("2.11.0+cpu", "without CUDA is installed.\nIt was built with torch 2.11.0. Install"),
         (None, "but no torch is installed"),
     ],
 )
@@ -162,8 +162,9 @@ def test_a_package_that_calls_the_guard_itself_is_left_alone(user):
 
 
 def test_a_package_that_is_not_there_is_refused(shop):
-    with pytest.raises(ConfigError, match="Did you mean 'pkg'"):
+    with pytest.raises(ConfigError, match="Did you mean 'pkg'") as caught:
         shop.stamp(shop.wheel({"pkg/__init__.py": ""}), Guarding(["pkgs"]))
+    assert caught.value.code == "unguardable-package"
 
 
 def test_the_guards_rules_are_those_of_the_arch_model():

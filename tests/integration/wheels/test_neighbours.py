@@ -60,7 +60,7 @@ def test_a_library_of_a_requirement_is_reached_there(shop, helper, caller, site,
     install(site, "core", {path: helper})
     built = shop.wheel({"pkg/own/k.so": caller}, requires=["core"])
     required = offered(built, site)
-    repaired = shop.repair(built, library_dirs=[helper.parent], find_required=lambda _: required)
+    repaired = shop.repair(built, library_dirs=[helper.parent], required=required)
     wheel = shop.stamp(repaired, required_libraries=list(required.values()), archs="")
     assert [name for name in zipfile.ZipFile(wheel).namelist() if ".so" in name] == ["pkg/own/k.so"]
     assert verify(wheel).ok

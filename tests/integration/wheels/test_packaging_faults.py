@@ -110,8 +110,9 @@ def test_a_wheel_without_kernels_fails(said, shop, plain):
     empty = shop.cuda_library(shop.cuda("int no_kernels;", "8.0"))
     wheel = shop.wheel({"pkg/a.so": plain, "pkg/b.so": empty})
     assert "has no kernels" in said(wheel, "device-code", archs=archs("8.0"))
-    with pytest.raises(WrongWheelError, match="no compiled code"):
+    with pytest.raises(WrongWheelError) as caught:
         shop.repair(shop.wheel({}))
+    assert caught.value.code == "no-compiled-code"
 
 
 def test_one_object_that_lacks_an_arch_is_named(said, shop, full_object, cuda_library):
@@ -167,8 +168,9 @@ def test_symbols_newer_than_the_tag(said, shop):
     files = {"pkg/k.so": shop.library(CALLS_HELPER, newer)}
     assert "GLIBCXX_3.4.30" in said(shop.wheel(files, f"py3-none-{PLATFORM}"), "platform-tag")
     assert not said(shop.wheel(files, f"py3-none-manylinux_2_35_{MACHINE}"), "platform-tag")
-    with pytest.raises(WrongWheelError, match=r"pkg/k\.so needs GLIBCXX_3\.4\.30"):
+    with pytest.raises(WrongWheelError, match=r"pkg/k\.so needs GLIBCXX_3\.4\.30") as caught:
         shop.repair(shop.wheel(files))
+    assert caught.value.code == "too-new-for-tag"
     assert not shop.out_dir.exists()
     assert f"manylinux_2_35_{MACHINE}" in shop.repair(shop.wheel(files), platform=None).name
 
@@ -196,8 +198,9 @@ def test_only_libraries_without_another_provider_are_bundled(said, shop):
     needs = [shop.library(name=name) for name in (*provided, "libcurl.so.4", "libtheirs.so")]
     wheel = shop.wheel({"pkg/k.so": shop.library(TIED, *needs)})
     assert "needs libcurl.so.4" in said(wheel, "needed-libraries")
-    with pytest.raises(WrongWheelError, match=r"libtheirs\.so, which was not found"):
+    with pytest.raises(WrongWheelError, match=r"libtheirs\.so") as caught:
         shop.repair(wheel, library_dirs=[needs[-2].parent])
+    assert caught.value.code == "library-not-found"
     assert not shop.out_dir.exists()
     folders = [library.parent for library in needs]
     repaired = shop.repair(wheel, library_dirs=folders, exclude=["libtheirs*"])

@@ -7,7 +7,7 @@ import pytest
 from kernelwright import process
 from kernelwright.compat import torches_that_load
 from kernelwright.toolchain.torch import find_torch
-from kernelwright.wheel.guard import Build, guard_source
+from kernelwright.wheel.guard import Build, guard_file
 
 NGC = "2.11.0a0+eb65b36.nv26.02"
 
@@ -18,8 +18,9 @@ def complaint(tmp_path):
         build = Build("1", str(torches_that_load(built, stable)), "CUDA 13", "13.0", "")
         if not stable:
             build = build._replace(built_with=built, cxx11_abi=cxx11)
+        facts = {"name": "pkg", "this": build._asdict(), "others": []}
         files = {
-            "guard.py": guard_source({"name": "pkg", "this": build._asdict(), "others": []}),
+            "guard.py": guard_file(facts).read().decode(),
             "torch/__init__.py": "",
             "torch/_C.py": "_GLIBCXX_USE_CXX11_ABI = False",
             "torch/version.py": f"__version__ = {installed!r}\ncuda = '13.0'",

@@ -16,6 +16,7 @@ from kernelwright.record import BuildRecord
 from kernelwright.verify.judge import verify
 from kernelwright.wheel import archive
 from kernelwright.wheel.archive import Member, open_wheel, pack
+from kernelwright.wheel.description import describe_wheel
 from kernelwright.wheel.libraries import provider_of
 from kernelwright.wheel.stamping import stamp
 
@@ -174,3 +175,12 @@ def test_a_damaged_zip_never_gives_a_traceback(tmp_path):
 )
 def test_who_provides_a_library(name, provider):
     assert provider_of(name) == provider
+
+
+def test_a_pin_on_another_torch_is_refused_unless_it_is_overridden(tmp_path):
+    wheel = make(tmp_path, "torch==2.4.0", "numpy")
+    with pytest.raises(ConfigError) as caught:
+        stamp(wheel, tmp_path / "out", RECORD, ENV)
+    assert caught.value.code == "torch-pin-conflict"
+    stamped = stamp(wheel, tmp_path / "out", RECORD, ENV, overrides_pin=True)
+    assert list(map(str, describe_wheel(stamped).requirements)) == ["numpy", "torch==2.11.*"]

@@ -90,10 +90,9 @@ def _held(each: DeviceObject) -> dict[Targets, set[str]]:
 
 
 def _unreadable_or_unlinked(contents: Binaries, inventory: Inventory) -> Iterator[Finding]:
-    for member, kinds in inventory.unknown_kinds.items():
-        listed = ", ".join(map(hex, sorted(kinds)))
-        message = f"It has device code of an unknown kind ({listed}), which no verdict counts."
-        yield Finding(CHECK, "not-checked", message, "A newer kernelwright may read it.", member)
+    for member, kinds in inventory.unread.items():
+        message = f"It has device code of {', '.join(sorted(kinds))}, which no verdict counts."
+        yield Finding(CHECK, "not-checked", message, member=member)
     for member, reason in inventory.damaged.items():
         message = f"Its device code can't be read: {reason}."
         yield Finding(CHECK, "failed", message, "Build it again.", member)
