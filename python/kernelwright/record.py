@@ -107,6 +107,7 @@ class BuildRecord:
                     f"{origin} has format {stored['format']}, and this kernelwright reads up to "
                     f"{RECORD_FORMAT}.",
                     "Upgrade kernelwright.",
+                    code="newer-format",
                 )
             stored["source_archs"] = [
                 SourceArchs(**each) for each in stored.get("source_archs", ())
@@ -118,11 +119,13 @@ class BuildRecord:
             record = cls(**{key: value for key, value in stored.items() if key in known})
             record._check_types()
         except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(f"{origin} is not a valid build record: {error}") from None
+            raise InputError(
+                f"{origin} is not a valid build record: {error}", code="damaged-wheel"
+            ) from None
         return record
 
     def _check_types(self) -> None:
-        """Raises ValueError for a field that readers can't use. Anyone may have written a wheel."""
+        """Raise ValueError for a field that readers can't use. Anyone may have written a wheel."""
         lists = (self.prebuilt, self.external_libraries)
         if not all(isinstance(each, list) for each in lists):
             raise ValueError("a field that must be a list is not one")

@@ -1,4 +1,4 @@
-"""Turns mangled C++ names into readable ones, with the help of the machine's libstdc++."""
+"""Turn mangled C++ names into readable ones, with the help of the machine's libstdc++."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _MOST_BACK_REFERENCES, _MOST_EXPANSIONS, _LONGEST = 24, 2, 1000
 
 
 def demangle(text: str) -> str:
-    """Returns `text` with every mangled name in it spelled out."""
+    """Return `text` with every mangled name in it spelled out."""
     return _MANGLED.sub(lambda found: _demangle_name(found[0]), text)
 
 
@@ -37,7 +37,7 @@ def _demangle_name(name: str) -> str:
 
 
 def _without_arguments(name: str) -> str:
-    """Returns a mangled name's scopes and function without its arguments: at::scale<...>."""
+    """Return a mangled name's scopes and function without its arguments: at::scale<...>."""
     parts, rest = [], re.sub(r"^_ZN?[KL]?", "", name[:_LONGEST])
     while length := re.match(r"[1-9]\d{0,2}", rest):
         end = length.end() + int(length[0])

@@ -109,7 +109,7 @@ def read_elf(path: Path) -> Elf:
 
 
 def texts_among(elf: Elf, texts: Iterable[str]) -> set[str]:
-    """Returns those of `texts` that occur in the file's read-only data.
+    """Return those of `texts` that occur in the file's read-only data.
 
     Each text is searched for in turn, so this suits only a few.
     """
@@ -119,7 +119,7 @@ def texts_among(elf: Elf, texts: Iterable[str]) -> set[str]:
 
 
 def mangled_among(elf: Elf, names: Iterable[str]) -> set[str]:
-    """Returns those of the mangled C++ `names` that occur in the file's read-only data.
+    """Return those of the mangled C++ `names` that occur in the file's read-only data.
 
     One pass finds them all, so this suits any number.
     """
@@ -129,7 +129,7 @@ def mangled_among(elf: Elf, names: Iterable[str]) -> set[str]:
 
 
 def code_fingerprint(path: Path) -> str:
-    """Returns a digest of a binary's code and constants, which strip and patchelf don't change."""
+    """Return a digest of a binary's code and constants, which strip and patchelf don't change."""
     hasher = hashlib.sha256()
     with open(path, "rb") as file:
         if read_at(file, 0, len(ELF64_LITTLE_ENDIAN)) != ELF64_LITTLE_ENDIAN:
@@ -150,7 +150,7 @@ def _constants(elf: Elf, overlap: int) -> Iterator[bytes]:
 
 
 def _versioned(file: IO[bytes], sections: list[Section], symbols: list[Symbol]) -> frozenset[str]:
-    """Returns the names of those `symbols` that ask for a symbol version."""
+    """Return the names of those `symbols` that ask for a symbol version."""
     section = section_named(sections, ".gnu.version")
     table = read_at(file, section.offset, section.size) if section else b""
     numbers = ((each.name, table[2 * each.row : 2 * each.row + 2]) for each in symbols)
@@ -161,7 +161,7 @@ def _versioned(file: IO[bytes], sections: list[Section], symbols: list[Symbol]) 
 def _read_linkage(
     file: IO[bytes], sections: list[Section]
 ) -> tuple[dict[str, list[str]], frozenset[tuple[str, str]]]:
-    """Returns the dynamic section's text entries by tag, and the symbol versions needed."""
+    """Return the dynamic section's text entries by tag, and the symbol versions needed."""
     from elftools.elf.elffile import ELFFile
 
     tags: dict[str, list[str]] = {"needed": [], "soname": [], "rpath": [], "runpath": []}

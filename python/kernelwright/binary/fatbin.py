@@ -1,7 +1,8 @@
 """The device code in a host binary, read one image at a time and without a toolkit.
 
-Each compiled source leaves one fatbin: a header, then an image per arch and kind. NVIDIA doesn't
-document the layout, so the tests compare this reading with cuobjdump's.
+Each CUDA source leaves one fatbin: a header, then an image per arch and kind. NVIDIA doesn't
+document the layout, so the tests compare this reading with cuobjdump's. Each ROCm source leaves one
+of clang's offload bundles.
 """
 
 from __future__ import annotations
@@ -10,15 +11,16 @@ import functools
 import io
 import re
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
 from kernelwright.arch.sets import Arch, ArchSet
-from kernelwright.binary.compression import Compression, unpack
 from kernelwright.binary.tables import (
     ELF64_LITTLE_ENDIAN,
+    MAX_BLOCK_BYTES,
     DamagedBinaryError,
     Section,
     read_at,
@@ -31,9 +33,9 @@ from kernelwright.versions import Release
 
 Kind = Literal["sass", "ptx", "lto"]
 
-_LINKED, _RELOCATABLE = ".nv_fatbin", "__nv_relfatbin"
-_MAGIC = 0xBA55ED50
-_FATBIN = struct.Struct("<I2xHQ")
+FATBINS, _RELOCATABLE = ".nv_fatbin", "__nv_relfatbin"
+FATBIN_MAGIC = 0xBA55ED50
+FATBIN_HEADER = struct.Struct("<I2xHQ")
 _ENTRY = struct.Struct("<H2xIQIIHHIIIQ8xQ")
 _TWO_NUMBERS = struct.Struct("<II")
 _MOST_IMAGES = 128  # in one fatbin
@@ -47,6 +49,15 @@ _IS_KERNEL = 0x10  # in a cubin symbol's st_other
 _TABLES_AND_NOTES = (2, 3, 7)  # section types
 _PTX_KERNEL = re.compile(rb"\.entry\s+([\w$%]+)")
 _TOOLKIT = re.compile(rb"compilation tools, release (\d+)\.(\d)")
+_BUNDLES = ".hip_fatbin"
+_PLAIN, _COMPRESSED = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB"
+_BUNDLE_ENTRY = struct.Struct("<QQQ")
+#: By format version: the method, the bundle's whole size and its size when unpacked.
+_COMPRESSED_HEADERS = {2: struct.Struct("<6xHII8x"), 3: struct.Struct("<6xHQQ8x")}
+_METHODS: dict[int, Compression] = {0: "zlib", 1: "zstd"}
+_MOST_TARGETS, _LONGEST_ID = 256, 256
+_DESCRIPTOR = ".kd"  # each kernel has a symbol with this ending beside its own
+Compression = Literal["none", "lz4", "zstd", "zlib", "unknown"]
 
 
 class Code(NamedTuple):
@@ -75,7 +86,7 @@ class Image:
     read: Callable[[], bytes]
 
     def code(self) -> Code:
-        """Returns the image's kernels. Each call decompresses the image again, to save memory."""
+        """Return the image's kernels. Each call decompresses the image again, to save memory."""
         if self.kind == "lto":
             return Code({})
         return _ptx_code(self.read()) if self.kind == "ptx" else _cubin_code(self.read(), self.arch)
@@ -139,21 +150,23 @@ class _Entry(NamedTuple):
 
 
 def read_fatbins(path: Path) -> Iterator[Fatbin]:
-    """Yields every fatbin in a library, program or object file. Only headers are read."""
+    """Yield every fatbin in a library, program or object file. Only headers are read."""
     with path.open("rb") as file:
         sections = read_sections(file)
-        for name in (_LINKED, _RELOCATABLE):
+        for name in (FATBINS, _RELOCATABLE):
             if section := section_named(sections, name):
                 yield from _fatbins_in(file, path, section)
 
 
 def _fatbins_in(file: IO[bytes], path: Path, section: Section) -> Iterator[Fatbin]:
-    """Yields the fatbins that lie one after the other in a section."""
+    """Yield the fatbins that lie one after the other in a section."""
     position, end = section.offset, section.offset + section.size
-    while (position := skip_padding(file, position, end)) + _FATBIN.size <= end:
-        magic, header_bytes, body_bytes = _FATBIN.unpack(read_at(file, position, _FATBIN.size))
+    while (position := skip_padding(file, position, end)) + FATBIN_HEADER.size <= end:
+        magic, header_bytes, body_bytes = FATBIN_HEADER.unpack(
+            read_at(file, position, FATBIN_HEADER.size)
+        )
         start = position + header_bytes
-        if magic != _MAGIC or header_bytes < _FATBIN.size or start + body_bytes > end:
+        if magic != FATBIN_MAGIC or header_bytes < FATBIN_HEADER.size or start + body_bytes > end:
             raise DamagedBinaryError(f"{section.name} has no valid fatbin at byte {position}")
         position = start + body_bytes
         found = list(_images(file, path, start, position))
@@ -235,3 +248,107 @@ def _cubin_code(content: bytes, arch: Arch) -> Code:
     # Older cubins have the release in the place of the ELF version, as 128 for 12.8.
     (version,) = struct.unpack_from("<I", content, 20)
     return Code(kernels, Release(*divmod(version, 10)) if 80 <= version < 200 else None)
+
+
+class CodeObject(NamedTuple):
+    """One source's code for one target."""
+
+    #: Such as gfx942:sramecc+:xnack-.
+    target: str
+    stored_bytes: int
+    #: The size of each kernel's code, by mangled name.
+    kernels: dict[str, int]
+
+
+def read_bundles(
+    path: Path, before_unpacking: Callable[[int], object] = lambda size: None
+) -> Iterator[list[CodeObject]]:
+    """Yield the code objects of each compiled source in a binary.
+
+    `before_unpacking` gets the unpacked size of each compressed bundle, and may raise to refuse it.
+    """
+    with path.open("rb") as file:
+        section = section_named(read_sections(file), _BUNDLES)
+        position, end = (section.offset, section.offset + section.size) if section else (0, 0)
+        while (position := skip_padding(file, position, end)) < end:
+            if read_at(file, position, len(_COMPRESSED)) == _COMPRESSED:
+                bundle, size = _compressed_bundle(file, position, before_unpacking)
+            else:
+                bundle, size = _plain_bundle(file, position)
+            position += size
+            yield bundle
+
+
+def _plain_bundle(file: IO[bytes], start: int) -> tuple[list[CodeObject], int]:
+    """Return the code objects of the bundle at `start`, and the bundle's size in the file."""
+    magic, count = struct.unpack("<24sQ", read_at(file, start, 32))
+    if magic != _PLAIN or count > _MOST_TARGETS:
+        raise DamagedBinaryError(f"{_BUNDLES} has no valid bundle at byte {start}")
+    found, position, covered = [], 32, 0
+    for _ in range(count):
+        offset, size, id_size = _BUNDLE_ENTRY.unpack(
+            read_at(file, start + position, _BUNDLE_ENTRY.size)
+        )
+        if id_size > _LONGEST_ID or (size and offset < covered):
+            raise DamagedBinaryError(f"the bundle at byte {start} has a malformed entry")
+        entry_id = read_at(file, start + position + _BUNDLE_ENTRY.size, id_size).decode(
+            errors="replace"
+        )
+        position += _BUNDLE_ENTRY.size + id_size
+        covered = max(covered, offset + size)
+        if size and "-gfx" in entry_id:  # as in hipv4-amdgcn-amd-amdhsa--gfx90a:xnack-
+            kernels = _kernels(io.BytesIO(read_at(file, start + offset, size)))
+            found.append(CodeObject(entry_id[entry_id.index("-gfx") + 1 :], size, kernels))
+    return found, max(position, covered)
+
+
+def _compressed_bundle(
+    file: IO[bytes], start: int, before_unpacking: Callable[[int], object]
+) -> tuple[list[CodeObject], int]:
+    """Do what `_plain_bundle` does, for a compressed bundle."""
+    (version,) = struct.unpack("<4xH", read_at(file, start, 6))
+    header = _COMPRESSED_HEADERS.get(version)
+    if header is None:
+        raise DamagedBinaryError(f"it has a compressed bundle of the unknown format {version}")
+    method, size, unpacked = header.unpack(read_at(file, start, header.size))
+    if size <= header.size:
+        raise DamagedBinaryError(f"the bundle at byte {start} is empty")
+    before_unpacking(unpacked)
+    stored = read_at(file, start + header.size, size - header.size)
+    plain = io.BytesIO(unpack(stored, _METHODS.get(method, "unknown"), unpacked))
+    # Its targets are compressed together, so each is given its share.
+    shares = [
+        each._replace(stored_bytes=each.stored_bytes * size // unpacked)
+        for each in _plain_bundle(plain, 0)[0]
+    ]
+    return shares, size
+
+
+def _kernels(code: IO[bytes]) -> dict[str, int]:
+    """Return the size of each kernel in a code object, by mangled name."""
+    symbols = read_symbols(code, read_sections(code), ".dynsym")
+    sizes = {symbol.name: symbol.size for symbol in symbols if symbol.defined}
+    return {name: size for name, size in sizes.items() if name + _DESCRIPTOR in sizes}
+
+
+def unpack(stored: bytes, compression: Compression, size: int) -> bytes:
+    """Return the decompressed bytes of an image whose header gives their number as `size`."""
+    if compression == "none":
+        return stored
+    if compression == "unknown" or not 0 < size <= MAX_BLOCK_BYTES:
+        raise DamagedBinaryError(f"it has an image of {size} bytes ({compression} compression)")
+    import cramjam
+
+    try:
+        if compression == "zlib":
+            return zlib.decompressobj().decompress(stored, size)
+        # A buffer of the stated size bounds what a lying image can take.
+        unpacked = bytearray(size)
+        if compression == "zstd":
+            length = cramjam.zstd.decompress_into(stored, unpacked)
+        else:
+            length = cramjam.lz4.decompress_block_into(stored, unpacked, output_len=size)
+    except (cramjam.DecompressionError, zlib.error, OSError) as error:
+        raise DamagedBinaryError(f"an image can't be decompressed ({error})") from None
+    del unpacked[length:]
+    return unpacked  # type: ignore[return-value]  # a copy would double the peak memory

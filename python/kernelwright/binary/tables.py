@@ -81,7 +81,7 @@ class Symbol(NamedTuple):
 
 
 def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
-    """Returns exactly `size` bytes from `offset`, or raises DamagedBinaryError."""
+    """Return exactly `size` bytes from `offset`, or raises DamagedBinaryError."""
     if size > MAX_BLOCK_BYTES:
         raise DamagedBinaryError(f"it has a block of {size} bytes; the limit is {MAX_BLOCK_BYTES}")
     if offset + size > file.seek(0, os.SEEK_END):
@@ -91,7 +91,7 @@ def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
 
 
 def read_chunks(file: IO[bytes], section: Section, overlap: int = 0) -> Iterator[bytes]:
-    """Yields a section's content in pieces.
+    """Yield a section's content in pieces.
 
     The pieces overlap so that any run of `overlap` bytes lies whole in one of them.
     """
@@ -101,7 +101,7 @@ def read_chunks(file: IO[bytes], section: Section, overlap: int = 0) -> Iterator
 
 
 def skip_padding(file: IO[bytes], position: int, end: int) -> int:
-    """Returns the position of the next byte that isn't zero, or `end` if there is none."""
+    """Return the position of the next byte that isn't zero, or `end` if there is none."""
     step = 64
     while position < end:
         block = read_at(file, position, min(step, end - position))
@@ -112,7 +112,7 @@ def skip_padding(file: IO[bytes], position: int, end: int) -> int:
 
 
 def read_sections(file: IO[bytes], types: Container[int] | None = None) -> list[Section]:
-    """Returns the section table.
+    """Return the section table.
 
     With `types`, sections of other types are left blank. That saves time in a cubin, which has
     several sections for each kernel.

@@ -49,7 +49,7 @@ class TorchExports:
         return not own or any("cxx11" in name for name in own)
 
     def loaded_with(self, needed: Iterable[str]) -> list[str]:
-        """Returns those of torch's libraries that are loaded, directly or not, with `needed`."""
+        """Return those of torch's libraries that are loaded, directly or not, with `needed`."""
         found = [name for name in dict.fromkeys(needed) if name in self.libraries]
         for name in found:
             more = self.libraries[name].needed
@@ -57,7 +57,7 @@ class TorchExports:
         return found
 
     def holder_of(self, symbol: str) -> str | None:
-        """Returns the name of the library that exports `symbol`, or None."""
+        """Return the name of the library that exports `symbol`, or None."""
         return next(
             (name for name, each in self.libraries.items() if symbol in each.exported), None
         )
@@ -73,7 +73,7 @@ class TorchExports:
 
     @classmethod
     def load(cls, path: Path) -> TorchExports | None:
-        """Returns what `save` wrote, or None if it is missing, damaged or of another format."""
+        """Return what `save` wrote, or None if it is missing, damaged or of another format."""
         try:
             stored = json.loads(gzip.decompress(path.read_bytes()))
             libraries = {
@@ -97,6 +97,6 @@ def linked_libraries(folder: Path) -> dict[str, Library]:
 
 
 def cudart_major(library: str) -> int | None:
-    """Returns 13 for a name such as libcudart.so.13, and None for any other library."""
+    """Return 13 for a name such as libcudart.so.13, and None for any other library."""
     found = _CUDART.match(library)
     return int(found[1]) if found else None

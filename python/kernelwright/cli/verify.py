@@ -23,14 +23,22 @@ if TYPE_CHECKING:
     from kernelwright.verify.gpus import DriverLevel, Gpu
     from kernelwright.verify.report import Expectations
 
+_DETAILS = """
+    It checks the device code for each GPU, the symbols in each torch, the libraries, the tags and
+    the metadata. It needs no GPU, toolkit or torch, and runs none of the wheel's code unless --load
+    is given. The exit status is 1 if a check failed, and 2 if an option or the file is refused.
+"""
+
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "verify", verify, "Judge a wheel or a library by its bytes.")
+    parser = add_command(
+        commands, "verify", verify, "Judge a wheel or a library by its bytes.", _DETAILS
+    )
     parser.add_argument("wheel", type=Path, metavar="WHEEL", help="a wheel or a shared library")
     for name, metavar, meaning in (
         ("--gpu", "NAME", "a GPU that it must run on, such as T4, 9.0, gfx942 or native"),
         ("--torch", "V", "resolve symbols in this torch: a version, a wheel or a folder"),
-        ("--prebuilt", "GLOB", "members whose archs are not judged"),
+        ("--prebuilt", "GLOB", "files in the wheel whose archs are not judged"),
         ("--external", "GLOB", "libraries that the user's machine provides"),
     ):
         repeated = f"{meaning}; can be repeated"
@@ -39,7 +47,7 @@ def add_commands(commands: Commands) -> None:
         ("--archs", "LIST", "what every kernel must be built for (default: as recorded)"),
         ("--driver", "V", "the NVIDIA driver, such as 570.86, or its CUDA version"),
         ("--torch-index", "URL", "the package index that torch comes from"),
-        ("--max-size", "SIZE", "the budget for the file, such as 100M"),
+        ("--max-size", "SIZE", "fail if the file is larger than this, such as 100M"),
     ):
         parser.add_argument(name, metavar=metavar, help=meaning)
     parser.add_argument("--offline", action="store_true", help="download no torch exports")
@@ -53,14 +61,14 @@ def add_commands(commands: Commands) -> None:
 
 
 def verify(options: argparse.Namespace, env: Environment) -> int:
-    from kernelwright.verify import judge as checks
-    from kernelwright.verify.rendering import as_markdown, as_text
+    from kernelwright.verify import judge
+    from kernelwright.verify.report import as_markdown, as_text
     from kernelwright.verify.trial_load import trial_load
 
-    if options.load and checks.is_library(options.wheel):
+    if options.load and judge.is_library(options.wheel):
         raise InputError("--load takes a wheel, and not a library on its own.")
     with reporting_to(to_stderr):
-        report = checks.verify(options.wheel, _expectations(options, env))
+        report = judge.verify(options.wheel, _expectations(options, env))
     if options.load:
         report = report.plus(
             trial_load(options.wheel, options.load, env, external=options.external)
@@ -97,7 +105,7 @@ def _expectations(options: argparse.Namespace, env: Environment) -> Expectations
 
 
 def _expected_archs(text: str, wheel: Path, env: Environment) -> ArchSet:
-    """Reads --archs as a build in this folder would, with the CUDA that the wheel records."""
+    """Read --archs as a build in this folder would, with the CUDA that the wheel records."""
     from kernelwright.verify.judge import is_library
     from kernelwright.wheel.description import describe_wheel
 

@@ -9,23 +9,34 @@ from __future__ import annotations
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright.binary.tables import SECTION, SYMBOL, Section
-from kernelwright.combine.elf_editing import (
-    HEADER,
-    RELOCATION,
-    SEGMENT,
-    TAG,
-    EditedLibrary,
-    Relocation,
-    Segment,
-    UnusualLibraryError,
+from kernelwright.binary.fatbin import FATBIN_HEADER, FATBIN_MAGIC, FATBINS
+from kernelwright.binary.tables import (
+    ELF64_LITTLE_ENDIAN,
+    SECTION,
+    SYMBOL,
+    Section,
+    Symbol,
+    read_sections,
+    read_symbols,
+    section_named,
 )
 from kernelwright.combine.layout import Edits
 
-FATBINS = ".nv_fatbin"
+#: From the file's header: its machine, and the place and the number of its segments.
+_HEADER = struct.Struct("<18xH12xQ16xH")
+#: The places in that header of the two tables' offsets, and of the number of segments.
+_TABLES_AT, _SEGMENT_COUNT_AT = 32, 56
+SEGMENT = struct.Struct("<IIQQQQQQ")
+RELOCATION = struct.Struct("<QIIq")
+TAG = struct.Struct("<qQ")
+
+_DT_NEEDED = 1
+#: NEEDED, SONAME, RPATH and RUNPATH.
+_TAGS_WITH_TEXT = (_DT_NEEDED, 14, 15, 29)
 #: GCC's start-up code calls this, if it exists, when a library with transactional memory unloads.
 SPARE_SYMBOL = "_ITM_deregisterTMCloneTable"
 
@@ -33,11 +44,92 @@ _WRAPPERS = ".nvFatBinSegment"
 _WRAPPER = struct.Struct("<II16x")
 _WRAPPER_START = (0x466243B1, 1)
 _POINTER_IN_WRAPPER = 8
-_FATBIN = struct.Struct("<I2xHQ")
-_FATBIN_MAGIC = 0xBA55ED50
 _PT_LOAD, _PT_PHDR = 1, 6
 _DT_RELACOUNT = 0x6FFFFFF9
 _GLOBAL_OBJECT = 0x11
+
+
+class UnusualLibraryError(Exception):
+    """The library is not laid out as an edit needs it to be."""
+
+
+class Segment(NamedTuple):
+    type: int
+    flags: int
+    offset: int
+    address: int
+    physical_address: int
+    file_size: int
+    memory_size: int
+    alignment: int
+
+
+class Relocation(NamedTuple):
+    address: int
+    type: int
+    symbol: int
+    addend: int
+
+
+class EditedLibrary:
+    """A library in memory. Its headers and symbols stay as they were before any edit."""
+
+    def __init__(self, path: Path) -> None:
+        self.data = bytearray(path.read_bytes())
+        #: The offset of each change, and the earlier bytes in hexadecimal.
+        self.patches: list[tuple[int, str]] = []
+        if not self.data.startswith(ELF64_LITTLE_ENDIAN):
+            raise UnusualLibraryError("it is not a 64-bit little-endian library")
+        self.machine, segments_at, count = _HEADER.unpack_from(self.data)
+        self.segments = [Segment(*row) for _, row in self._rows(SEGMENT, segments_at, count)]
+        with path.open("rb") as file:
+            self.sections = read_sections(file)
+            self.symbols: list[Symbol] = list(read_symbols(file, self.sections, ".dynsym"))
+
+    def has_section(self, name: str) -> bool:
+        return section_named(self.sections, name) is not None
+
+    def section(self, name: str) -> Section:
+        if section := section_named(self.sections, name):
+            return section
+        raise UnusualLibraryError(f"it has no {name} section")
+
+    def table(self, name: str, row: struct.Struct) -> Iterator[tuple[int, tuple[int, ...]]]:
+        """Yield the offset and the fields of each row of a section."""
+        section = self.section(name)
+        return self._rows(row, section.offset, section.size // row.size)
+
+    def name(self, name_at: int) -> str:
+        start = self.section(".dynstr").offset + name_at
+        return self.data[start : self.data.find(0, start)].decode(errors="replace")
+
+    def patch(self, offset: int, new: bytes) -> None:
+        self.patches.append((offset, self.data[offset : offset + len(new)].hex()))
+        self.data[offset : offset + len(new)] = new
+
+    def change_name(self, name_at: int, new: str) -> None:
+        """Overwrite a name with one of the same length, unless another name shares its bytes."""
+        start, length = self.section(".dynstr").offset + name_at, len(new.encode())
+        assert length == len(self.name(name_at).encode())
+        used = [symbol.name_at for symbol in self.symbols]
+        used += [value for _, (tag, value) in self.table(".dynamic", TAG) if tag in _TAGS_WITH_TEXT]
+        is_tail = self.data[start - 1] != 0
+        if is_tail or sum(name_at <= each < name_at + length for each in used) != 1:
+            raise UnusualLibraryError(f"the name {self.name(name_at)} is part of another")
+        self.patch(start, new.encode())
+
+    def change_needed(self, new_names: dict[str, str]) -> None:
+        for _, (tag, name_at) in self.table(".dynamic", TAG):
+            if tag == _DT_NEEDED and self.name(name_at) in new_names:
+                self.change_name(name_at, new_names[self.name(name_at)])
+
+    def _rows(
+        self, row: struct.Struct, start: int, count: int
+    ) -> Iterator[tuple[int, tuple[int, ...]]]:
+        if start + count * row.size > len(self.data):
+            raise UnusualLibraryError("one of its tables is cut short")
+        for offset in range(start, start + count * row.size, row.size):
+            yield offset, row.unpack_from(self.data, offset)
 
 
 class _RelocationTypes(NamedTuple):
@@ -58,7 +150,7 @@ class Fatbin(NamedTuple):
 
 
 def movable_fatbins(library: EditedLibrary) -> list[Fatbin]:
-    """Lists the library's fatbins. Raises if anything but their wrappers might use them."""
+    """List the library's fatbins. Raise if anything but their wrappers might use them."""
     if library.has_section("__nv_relfatbin"):
         raise UnusualLibraryError("it has relocatable device code")
     section = library.section(FATBINS)
@@ -68,8 +160,8 @@ def movable_fatbins(library: EditedLibrary) -> list[Fatbin]:
     for address, relocation_at in sorted(_pointers_into(library, section)):
         offset = address - section.address + section.offset
         _require_padding(library, position, offset)
-        magic, header_bytes, body_bytes = _FATBIN.unpack_from(library.data, offset)
-        if magic != _FATBIN_MAGIC:
+        magic, header_bytes, body_bytes = FATBIN_HEADER.unpack_from(library.data, offset)
+        if magic != FATBIN_MAGIC:
             raise UnusualLibraryError("a wrapper points at something other than a fatbin")
         position = offset + header_bytes + body_bytes
         digest = hashlib.sha256(library.data[offset:position]).hexdigest()
@@ -81,7 +173,7 @@ def movable_fatbins(library: EditedLibrary) -> list[Fatbin]:
 def move_out(
     library: EditedLibrary, fatbins: Sequence[Fatbin], places: Sequence[int], symbol_name: str
 ) -> Edits:
-    """Points each wrapper at `symbol_name` plus its place, and cuts the fatbins out of the file."""
+    """Point each wrapper at `symbol_name` plus its place, and cuts the fatbins out of the file."""
     symbol = _take_spare_symbol(library, symbol_name)
     absolute = _relocation_types(library).absolute
     for fatbin, place in zip(fatbins, places, strict=True):
@@ -100,13 +192,13 @@ def move_out(
 
 
 def _relocation_types(library: EditedLibrary) -> _RelocationTypes:
-    if library.header.machine not in _BY_MACHINE:
+    if library.machine not in _BY_MACHINE:
         raise UnusualLibraryError("it is for neither x86-64 nor aarch64")
-    return _BY_MACHINE[library.header.machine]
+    return _BY_MACHINE[library.machine]
 
 
 def _pointers_into(library: EditedLibrary, section: Section) -> list[tuple[int, int]]:
-    """Returns the address that each wrapper points at, and the offset of its relocation."""
+    """Return the address that each wrapper points at, and the offset of its relocation."""
     wrappers, relative = library.section(_WRAPPERS), _relocation_types(library).relative
     expected = set()
     for offset, start in library.table(_WRAPPERS, _WRAPPER):
@@ -129,7 +221,7 @@ def _require_padding(library: EditedLibrary, start: int, end: int) -> None:
 
 
 def _take_spare_symbol(library: EditedLibrary, name: str) -> int:
-    """Renames the spare symbol and makes it a required one. Returns its row."""
+    """Rename the spare symbol and makes it a required one. Return its row."""
     spare = next((each for each in library.symbols if each.name == SPARE_SYMBOL), None)
     if spare is None or spare.defined or library.has_section(".tm_clone_table"):
         raise UnusualLibraryError("it has no spare symbol")
@@ -147,7 +239,7 @@ def _take_spare_symbol(library: EditedLibrary, name: str) -> int:
 
 
 def _cut_out(library: EditedLibrary, section: Section) -> tuple[int, int]:
-    """Removes most of a section's bytes, and returns their offset and size. No address changes.
+    """Remove most of a section's bytes, and return their offset and size. No address changes.
 
     The segment that held them is split in two. The tables of segments and sections are written
     anew, at the start of the freed space.
@@ -187,10 +279,8 @@ def _cut_out(library: EditedLibrary, section: Section) -> tuple[int, int]:
         else:
             sections.append(each)
 
-    header = library.header._replace(
-        segments_at=segments_at, sections_at=sections_at, segment_count=len(segments)
-    )
-    library.patch(0, HEADER.pack(*header))
+    library.patch(_TABLES_AT, struct.pack("<QQ", segments_at, sections_at))
+    library.patch(_SEGMENT_COUNT_AT, struct.pack("<H", len(segments)))
     tables = [SEGMENT.pack(*each) for each in segments] + [each.packed() for each in sections]
     kept = (bytes(segments_at - section.offset) + b"".join(tables)).ljust(
         section.size - size, b"\0"

@@ -1,26 +1,34 @@
-"""Write one wheel from the verified wheels of several cells."""
+"""Write one wheel from the verified wheels of several cells, and take one of them out again."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from kernelwright.combine.cell_wheel import CellWheel
-from kernelwright.combine.differences import Settled, settle
-from kernelwright.combine.layout import LAYOUT_NAME, Build, Layout
+from kernelwright.binary.fatbin import FATBINS
+from kernelwright.binary.tables import DamagedBinaryError, read_at, read_sections, section_named
+from kernelwright.combine.cell_wheels import CellWheel, Settled, make_alike, settle, with_torches
+from kernelwright.combine.layout import (
+    LAYOUT_NAME,
+    Build,
+    Layout,
+    Stored,
+    in_order,
+    torches_served,
+    unbound_to_torch,
+)
 from kernelwright.combine.libraries import forwarded_symbols, needing_loaders, store_libraries
 from kernelwright.combine.loader import LoaderCompiler
-from kernelwright.combine.metadata import make_alike
-from kernelwright.combine.serving import in_order, unbound_to_torch
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, WrongWheelError
 from kernelwright.record import RECORD_NAME
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.wheel.archive import Member, file_member, pack
-from kernelwright.wheel.contents import read_contents
+from kernelwright.wheel.contents import Contents, read_contents
 
 
 def join(
@@ -63,6 +71,7 @@ def _common_file_name(cells: Sequence[CellWheel]) -> str:
         raise WrongWheelError(
             "\n".join(["These wheels differ in their name, version or tags:", *listed]),
             "To be combined, they may differ only in the version's part after the +.",
+            code="cells-differ",
         )
     return names.pop()
 
@@ -75,7 +84,11 @@ def _require_choosable(cells: Sequence[CellWheel]) -> None:
             raise unbound_to_torch(record.cell)
         other = seen.setdefault(in_order(record), record.cell)
         if other != record.cell:
-            raise ConfigError(f"{other} and {record.cell} serve the same torch.", "Exclude one.")
+            raise ConfigError(
+                f"{other} and {record.cell} serve the same torch.",
+                "Exclude one.",
+                code="not-combinable",
+            )
 
 
 def _libraries(
@@ -85,7 +98,7 @@ def _libraries(
     compiler: LoaderCompiler,
     folder: Path,
 ) -> tuple[Layout, dict[str, Member]]:
-    """Returns the layout, and every library of the combined wheel."""
+    """Return the layout, and every library of the combined wheel."""
     chosen = needing_loaders(cells, settled.partial) & settled.libraries
     plain = settled.libraries - chosen
     members = {name: cell.members[name] for cell in cells for name in plain & cell.members.keys()}
@@ -118,4 +131,52 @@ def _require_no_linking_programs(
                 raise ConfigError(
                     f"{name} links {linked[0]}, which a combined wheel can load only into Python.",
                     "Leave that program out of the wheel, or leave out `combine`.",
+                    code="not-combinable",
                 )
+
+
+def restore(contents: Contents, layout: Layout, build: Build, folder: Path) -> Path:
+    """Write one build as an ordinary wheel. Raise unless its libraries are those once verified."""
+    archive = contents.archive
+    foreign = {*layout.loaders, *layout.stored_as, *build.lacks, layout.kernels}
+    foreign.add(f"{archive.dist_info}/{LAYOUT_NAME}")
+    members = {name: member for name, member in archive.members.items() if name not in foreign}
+    for index, (name, stored) in enumerate(build.libraries.items()):
+        content = _as_in_the_cell(contents, layout, stored)
+        if hashlib.sha256(content).hexdigest() != stored.sha256:
+            raise DamagedBinaryError(f"{stored.file} does not give the {name} that was verified")
+        (folder / f"library-{index}").write_bytes(content)
+        members[name] = file_member(folder / f"library-{index}")
+    torches = torches_served([build.record])
+    metadata = with_torches(archive.read_metadata("METADATA") or b"", torches)
+    record = dataclasses.replace(build.record, label="")
+    members[f"{archive.dist_info}/METADATA"] = Member.of(metadata)
+    members[f"{archive.dist_info}/{RECORD_NAME}"] = Member.of(record.to_json().encode())
+    return pack(folder / archive.path.name, members, Environment({}), compress=False)
+
+
+def _as_in_the_cell(contents: Contents, layout: Layout, stored: Stored) -> bytearray:
+    edits = stored.edits
+    data = bytearray(_file_of(contents, stored.file).read_bytes())
+    if edits.fatbins:
+        kernels = _file_of(contents, layout.kernels or "")
+        (start, size), (_, cut_size) = edits.section, edits.cut
+        # Padding aside, a section holds nothing but what the shared kernels hold.
+        if not cut_size <= size <= len(data) + 2 * kernels.stat().st_size:
+            raise DamagedBinaryError(f"the listed section of {stored.file} is too large")
+        data[start : start + size - cut_size] = bytes(size)
+        with kernels.open("rb") as file:
+            shared = section_named(read_sections(file), FATBINS)
+            if shared is None or sum(length for *_, length in edits.fatbins) > size:
+                raise DamagedBinaryError(f"the fatbins of {stored.file} are not as listed")
+            for offset, place, length in edits.fatbins:
+                data[offset : offset + length] = read_at(file, shared.offset + place, length)
+    for offset, old in reversed(edits.patches):
+        data[offset : offset + len(old) // 2] = bytes.fromhex(old)
+    return data
+
+
+def _file_of(contents: Contents, member: str) -> Path:
+    if member not in contents.binaries:
+        raise DamagedBinaryError(f"{member} is not a readable library")
+    return contents.binaries[member].path

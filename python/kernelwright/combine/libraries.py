@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.binary.fatbin import FATBINS
 from kernelwright.binary.tables import read_sections, read_symbols
-from kernelwright.combine.cell_wheel import CellWheel
+from kernelwright.combine.cell_wheels import CellWheel
 from kernelwright.combine.device_code import (
-    FATBINS,
     SPARE_SYMBOL,
+    EditedLibrary,
     Fatbin,
+    UnusualLibraryError,
     movable_fatbins,
     move_out,
 )
-from kernelwright.combine.elf_editing import EditedLibrary, UnusualLibraryError
 from kernelwright.combine.layout import Edits, Stored
-from kernelwright.combine.shared_kernels import SharedKernels
 from kernelwright.errors import WrongWheelError
 from kernelwright.files import digest
 from kernelwright.reporting import say
 
 _STRONG, _THREAD_LOCAL = 1, 6
+_ALIGNMENT = 64
 
 
 class _Version(NamedTuple):
@@ -51,7 +53,7 @@ class StoredLibraries:
 
 
 def needing_loaders(cells: Sequence[CellWheel], also: Collection[str]) -> set[str]:
-    """Returns the libraries that differ or call torch's C++, and those that link one of them."""
+    """Return the libraries that differ or call torch's C++, and those that link one of them."""
     chosen = set(also)
     for cell in cells:
         chosen |= cell.tied_to_torch & cell.libraries.keys()
@@ -68,7 +70,7 @@ def needing_loaders(cells: Sequence[CellWheel], also: Collection[str]) -> set[st
 
 
 def forwarded_symbols(cells: Sequence[CellWheel], member: str) -> set[str]:
-    """Returns what a loader offers: the exports of its library and of those that it links.
+    """Return what a loader offers: the exports of its library and of those that it links.
 
     Instances of templates and inline functions are left out, unless another library needs them.
     """
@@ -126,7 +128,7 @@ def store_libraries(
 def _name_versions(
     cells: Sequence[CellWheel], members: Collection[str]
 ) -> tuple[list[dict[str, str]], dict[str, _Version]]:
-    """Returns where each cell's libraries are stored, and what each of those files holds."""
+    """Return where each cell's libraries are stored, and what each of those files holds."""
     linked = {name for cell in cells for found in cell.dependencies.values() for name in found}
     by_content: dict[str, str] = {}
     names, versions = [], {}
@@ -158,7 +160,7 @@ def _stored_name(member: str, label: str, content: str, is_linked: bool) -> str:
 
 
 def _linked_to_own_build(version: _Version, files: dict[str, str]) -> EditedLibrary:
-    """Opens a library, and has it link the stored libraries of its build, not their loaders."""
+    """Open a library, and has it link the stored libraries of its build, not their loaders."""
     linked = [each for each in version.cell.dependencies[version.member] if each in files]
     new_names = {posixpath.basename(each): posixpath.basename(files[each]) for each in linked}
     try:
@@ -168,13 +170,14 @@ def _linked_to_own_build(version: _Version, files: dict[str, str]) -> EditedLibr
         library.change_needed(new_names)
     except UnusualLibraryError as reason:
         raise WrongWheelError(
-            f"{version.member} of {version.cell.record.cell} can't be combined: {reason}."
+            f"{version.member} of {version.cell.record.cell} can't be combined: {reason}.",
+            code="not-combinable",
         ) from None
     return library
 
 
 def _fatbins_worth_sharing(versions: dict[str, _Version]) -> dict[str, list[Fatbin]]:
-    """Returns the fatbins of each library that has one in common with another."""
+    """Return the fatbins of each library that has one in common with another."""
     found = {}
     for file, version in versions.items():
         if any(each.name == FATBINS for each in version.cell.libraries[version.member].sections):
@@ -190,3 +193,43 @@ def _fatbins_worth_sharing(versions: dict[str, _Version]) -> dict[str, list[Fatb
 
 def _say_kept_whole(version: _Version, reason: Exception) -> None:
     say(f"{version.member} of {version.cell.record.cell} keeps its device code, as {reason}")
+
+
+class _Copy(NamedTuple):
+    place: int
+    #: The libraries that point at it.
+    users: frozenset[str]
+
+
+class SharedKernels:
+    """No two wrappers of one build share a copy, so CUDA sees what it did in the cell's wheel."""
+
+    def __init__(self, path: Path, builds: Sequence[Collection[str]]) -> None:
+        """Each of `builds` lists libraries that may be in a process together."""
+        self.path = path
+        self._builds = builds
+        self._copies: dict[str, list[_Copy]] = {}
+        self._size = 0
+
+    @contextlib.contextmanager
+    def adding(self, name: str, library: Path, fatbins: Sequence[Fatbin]) -> Iterator[list[int]]:
+        """Yield the place of each fatbin. They are added only if the block ends with no error."""
+        neighbours = {each for build in self._builds if name in build for each in build}
+        copies = {sha256: list(found) for sha256, found in self._copies.items()}
+        size, places, new = self._size, [], []
+        for fatbin in fatbins:
+            equal = copies.setdefault(fatbin.sha256, [])
+            free = next((each for each in equal if each.users.isdisjoint(neighbours)), None)
+            if free is None:
+                free = _Copy(size + -size % _ALIGNMENT, frozenset())
+                size = free.place + fatbin.size
+                new.append((fatbin, free.place))
+                equal.append(free)
+            equal[equal.index(free)] = free._replace(users=free.users | {name})
+            places.append(free.place)
+        yield places
+        with library.open("rb") as source, self.path.open("ab") as target:
+            for fatbin, place in new:
+                source.seek(fatbin.offset)
+                target.write(bytes(place - target.tell()) + source.read(fatbin.size))
+        self._copies, self._size = copies, size

@@ -9,10 +9,9 @@ from pathlib import Path
 
 from kernelwright import process
 from kernelwright.binary.elf import MODULE_ENTRIES
+from kernelwright.binary.fatbin import FATBINS
 from kernelwright.binary.tables import read_sections, read_symbols
-from kernelwright.combine.device_code import FATBINS
-from kernelwright.combine.layout import Build, Layout
-from kernelwright.combine.serving import advice
+from kernelwright.combine.layout import Build, Layout, advice
 from kernelwright.environment import Environment
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.versions import Release
@@ -40,7 +39,7 @@ class LoaderCompiler:
             self._reserved = {each.name for each in symbols if each.binding} | _FROM_THE_LINKER
 
     def kernels(self, content: Path, symbol: str) -> Path:
-        """Makes a library of `content`, in the section where cuobjdump and `verify` look."""
+        """Make a library of `content`, in the section where cuobjdump and `verify` look."""
         lines = [
             f'.section {FATBINS},"a"',
             ".balign 64",
@@ -54,7 +53,7 @@ class LoaderCompiler:
     def loader(
         self, member: str, exports: Iterable[str], layout: Layout, name: str, version: str
     ) -> Path:
-        """Makes the library that stands in for `member`, and offers its `exports`."""
+        """Make the library that stands in for `member`, and offers its `exports`."""
         rows = [f"    {{{', '.join(_row(each, member, layout))}}}," for each in layout.builds]
         lines = [
             '#include "loader.h"',

@@ -8,8 +8,7 @@ from pathlib import Path
 from packaging import tags
 
 from kernelwright.arch.sets import ArchSet
-from kernelwright.combine.layout import read_layout
-from kernelwright.combine.serving import build_for
+from kernelwright.combine.layout import build_for, read_layout
 from kernelwright.compat import applies, gpu_misfit, is_torch, torch_build_needed
 from kernelwright.devices import Device, Driver
 from kernelwright.record import BuildRecord

@@ -12,8 +12,7 @@ from packaging.specifiers import SpecifierSet
 
 from kernelwright.cell import Cell
 from kernelwright.combine.joining import join
-from kernelwright.combine.layout import layout_of
-from kernelwright.combine.serving import served_text
+from kernelwright.combine.layout import layout_of, served_text
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.files import digest, locked, sha256_of
@@ -25,9 +24,8 @@ from kernelwright.project.combined_wheels import Combination
 from kernelwright.provision.home.in_use import using_installs
 from kernelwright.provision.torch.exports import TorchFinder
 from kernelwright.reporting import reporting_to, say
-from kernelwright.verify.judge import Expectations, Finding, Report, verify
-from kernelwright.verify.rendering import as_text
-from kernelwright.verify.report import TorchChoice
+from kernelwright.verify.judge import verify
+from kernelwright.verify.report import Expectations, Finding, Report, TorchChoice, as_text
 from kernelwright.verify.trial_load import trial_load
 from kernelwright.wheel.description import describe_wheel
 
@@ -42,7 +40,7 @@ class Combined(NamedTuple):
 
 
 def combine_in_dist(run: Run, combinations: Sequence[Combination]) -> list[Combined]:
-    """Brings each combined wheel up to date whose cells are all there. The others must wait."""
+    """Bring each combined wheel up to date whose cells are all there. The others must wait."""
     outcomes = []
     for combination in combinations:
         started = time.monotonic()
@@ -60,7 +58,7 @@ def combine_in_dist(run: Run, combinations: Sequence[Combination]) -> list[Combi
 def combine_and_prove(
     run: Run, combination: Combination, wheels: Mapping[str, Path], folder: Path
 ) -> tuple[Path, Report]:
-    """Writes the combined wheel into `folder`. `wheels` has each cell's verified one, by its id."""
+    """Write the combined wheel into `folder`. `wheels` has each cell's verified one, by its id."""
     verbose = bool(run.env.switch("KERNELWRIGHT_VERBOSE"))
     log = CellLog(combination.id, run.dist.log_of(combination.id), verbose)
     log.say(f"Combining {len(wheels)} cells")
@@ -97,7 +95,7 @@ def combine_and_prove(
 
 
 def _bring_up_to_date(run: Run, combination: Combination) -> tuple[CombinedEntry, bool] | None:
-    """Returns the wheel's entry and whether it was unchanged, or None if a cell is not built."""
+    """Return the wheel's entry and whether it was unchanged, or None if a cell is not built."""
     dist = run.dist
     present = dist.present_entries()
     wanted = [cell.id for cell in combination.cells]
@@ -137,7 +135,7 @@ def _recipe(run: Run, combination: Combination) -> str:
 
 @using_installs()
 def _load_under(run: Run, cell: Cell, wheel: Path) -> tuple[list[TorchChoice], list[Finding]]:
-    """Loads the wheel under a cell's torch. Returns that torch's exports, and the findings."""
+    """Load the wheel under a cell's torch. Return that torch's exports, and the findings."""
     tools = run.tools(cell, to_build=True)
     torch = TorchFinder([tools.torch], None, run.env)(SpecifierSet(), None)
     if tools.python.has_only_headers:

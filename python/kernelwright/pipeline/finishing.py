@@ -32,16 +32,13 @@ from kernelwright.record import BuildRecord, RequiredLibrary
 from kernelwright.reporting import reporting_to
 from kernelwright.stamps import stamps_of
 from kernelwright.verify.inventory import kernel_digests
-from kernelwright.verify.judge import Expectations, Finding, Report, verify
-from kernelwright.verify.probe_process import Probe, started_probe
-from kernelwright.verify.rendering import as_text
-from kernelwright.verify.report import SavingNote
-from kernelwright.verify.trial_load import CHECK, trial_load
+from kernelwright.verify.judge import verify
+from kernelwright.verify.report import Expectations, Finding, Report, SavingNote, as_text
+from kernelwright.verify.trial_load import CHECK, Probe, started_probe, trial_load
 from kernelwright.wheel.archive import Archive
 from kernelwright.wheel.contents import Contents, read_contents
 from kernelwright.wheel.description import describe_wheel
-from kernelwright.wheel.repair import repair
-from kernelwright.wheel.required_libraries import libraries_of_requirements
+from kernelwright.wheel.repair import libraries_of_requirements, repair
 from kernelwright.wheel.stamping import Guarding, stamp
 
 NOT_LOADED = Finding(
@@ -227,7 +224,7 @@ def _manylinux_tag() -> str:
 
 
 def _library_folders(space: Workspace, tools: Tools) -> list[Path]:
-    """Returns the folders in which the linker found libraries, and then the toolchain's own."""
+    """Return the folders in which the linker found libraries, and then the toolchain's own."""
     named = [Path(each) for event in space.journal.events(Link) for each in event.folders]
     real = [folder for folder in named if folder.name != "stubs"]
     return list(dict.fromkeys([*real, *space.view.library_dirs, tools.torch.library_dir]))
@@ -269,7 +266,7 @@ def _record(cell: Cell, project: Project, tools: Tools, space: Workspace) -> Bui
 def _other_builds(
     record: BuildRecord, cell: Cell, project: Project, env: Environment
 ) -> list[BuildRecord]:
-    """Returns the other builds that the guard may recommend.
+    """Return the other builds that the guard may recommend.
 
     They come from the configured matrix, so it doesn't matter which cells this run builds.
     """

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from kernelwright.cell import Cell
-from kernelwright.combine.serving import unbound_to_torch
+from kernelwright.combine.layout import unbound_to_torch
 from kernelwright.errors import ConfigError
 from kernelwright.project.planning import CompanionCell
 
@@ -28,13 +28,14 @@ class Combination(NamedTuple):
 
 
 def combinations(cells: Sequence[Cell]) -> list[Combination]:
-    """Companions and cells for a pre-release of torch are in none. Raises if that leaves none."""
+    """Companions and cells for a pre-release of torch are in none. Raise if that leaves none."""
     own = [cell for cell in cells if not isinstance(cell, CompanionCell)]
     own = [cell for cell in own if not Version(cell.torch.version).is_prerelease]
     if not own:
         raise ConfigError(
             "There is nothing to combine, as no cell is for a released torch.",
             "Add one, or leave out `combine`.",
+            code="not-combinable",
         )
     if unbound := [cell for cell in own if cell.torch_abi == "none"]:
         raise unbound_to_torch(unbound[0].id)
@@ -59,7 +60,7 @@ def combinations(cells: Sequence[Cell]) -> list[Combination]:
 
 
 def _arch_set_names(cells: Sequence[Cell]) -> dict[str, str]:
-    """Names each cell's arch set, by cell id."""
+    """Name each cell's arch set, by cell id."""
     # One list with no name can come out differently for each CUDA, and is still one set.
     unnamed = [(cell.cuda, cell.torch, cell.python) for cell in cells if not cell.arch_name]
     is_one_list = len(set(unnamed)) == len(unnamed)

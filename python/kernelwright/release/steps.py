@@ -47,7 +47,7 @@ from kernelwright.release.uploads import require_verified
 from kernelwright.reporting import say
 from kernelwright.wheel import source_archive
 from kernelwright.wheel.description import describe_wheel
-from kernelwright.wheel.relabel import relabel
+from kernelwright.wheel.stamping import relabel
 
 _SDIST_ADVICE = (
     "A release is built from the sdist. If the checkout builds, add what the sdist lacks to "

@@ -18,7 +18,7 @@ from kernelwright.reporting import to_stderr
 from kernelwright.text import size_text
 from kernelwright.verify.judge import verify
 from kernelwright.wheel.description import describe_wheel
-from kernelwright.wheel.relabel import relabel
+from kernelwright.wheel.stamping import relabel
 
 #: Each file of a GitHub release must be under 2 GiB, and it has at most 1,000.
 _GITHUB_SIZE_LIMIT, _GITHUB_FILE_LIMIT = (2 << 30) - 1, 1000

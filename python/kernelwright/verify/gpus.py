@@ -43,7 +43,7 @@ class DriverLevel(NamedTuple):
 
 
 def read_gpu(text: str, origin: str) -> Gpu:
-    """Reads a GPU from 9.0, sm_90, gfx942 or a product name, also as nvidia-smi prints it."""
+    """Read a GPU from 9.0, sm_90, gfx942 or a product name, also as nvidia-smi prints it."""
     word = text.strip().lower()
     if found := _CAPABILITY.fullmatch(word):
         return _typical((int(found[1]), int(found[2])))
@@ -64,7 +64,7 @@ def read_gpu(text: str, origin: str) -> Gpu:
 
 
 def read_driver(text: str, origin: str) -> DriverLevel:
-    """Reads a driver from 570.86.15, or from the CUDA version that nvidia-smi shows."""
+    """Read a driver from 570.86.15, or from the CUDA version that nvidia-smi shows."""
     word, branches = text.strip().lower(), _branches()
     if found := _DRIVER.fullmatch(word):
         branch = int(found[1])
@@ -87,13 +87,13 @@ def usual_gpus(*, amd: bool = False) -> list[Gpu]:
 
 
 def known_capabilities(machine: str) -> list[Capability]:
-    """Returns the capabilities of the GPUs that exist for a machine such as x86_64."""
+    """Return the capabilities of the GPUs that exist for a machine such as x86_64."""
     known = [Release.of(each) for each in table("gpus")["nvidia"]]
     return [each for each in known if machine == ARM or each not in TEGRA]
 
 
 def first_cuda(device: Capability) -> Release | None:
-    """Returns the CUDA release of the first driver that supported this GPU."""
+    """Return the CUDA release of the first driver that supported this GPU."""
     known = table("gpus")["first_cuda"].get(str(Release(*device)))
     return Release.of(known) if known else None
 
@@ -109,7 +109,7 @@ def cuda_of_ptx(version: tuple[int, int]) -> Release:
 
 
 def driver_for(cuda: Release) -> str:
-    """Names the oldest driver for a CUDA release, such as 570 (CUDA 12.8)."""
+    """Name the oldest driver for a CUDA release, such as 570 (CUDA 12.8)."""
     branch = next((branch for branch, offers in _branches().items() if offers >= cuda), None)
     return f"{branch} (CUDA {cuda})" if branch else f"for CUDA {cuda}"
 

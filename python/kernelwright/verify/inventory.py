@@ -1,4 +1,4 @@
-"""Lists which kernel has code for which target. Each image is unpacked once, and not kept."""
+"""List which kernel has code for which target. Each image is unpacked once, and not kept."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from kernelwright.arch.sets import Arch, ArchSet
 from kernelwright.binary.elf import Elf, mangled_among
-from kernelwright.binary.fatbin import read_fatbins
-from kernelwright.binary.offload import read_bundles
+from kernelwright.binary.fatbin import read_bundles, read_fatbins
 from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.verify.gpus import cuda_of_ptx
 from kernelwright.versions import Release
@@ -61,7 +60,7 @@ class DeviceObject:
     relocatable: bool = False
 
     def targets_by_kernels(self) -> dict[frozenset[Target], set[str]]:
-        """Groups the object's kernels by the targets that they have code for."""
+        """Group the object's kernels by the targets that they have code for."""
         if all(part.kernels >= self.kernels for part in self.parts):
             return {frozenset(part.target for part in self.parts): set(self.kernels)}
         groups: dict[frozenset[Target], set[str]] = {}
@@ -103,7 +102,7 @@ def has_kernels(binary: Path) -> bool:
 
 
 def kernel_digests(compiled: Path) -> str:
-    """Returns the digests by which a build record names the kernels of one object file."""
+    """Return the digests by which a build record names the kernels of one object file."""
     objects = _Reader(compiled.stat().st_size).objects("", compiled)
     return " ".join(sorted({digest_of(name) for each in objects for name in each.kernels}))
 
@@ -139,7 +138,7 @@ class _Reader:
         self._sets: dict[frozenset[str], frozenset[str]] = {}
 
     def objects(self, member: str, path: Path) -> Iterator[DeviceObject]:
-        """Yields a binary's device objects, except the empty ones of sources without kernels."""
+        """Yield a binary's device objects, except the empty ones of sources without kernels."""
         for parts, relocatable in self._parts(member, path):
             self._spend(0)
             kernels = self._shared(name for part in parts for name in part.kernels)
@@ -176,7 +175,7 @@ class _Reader:
         return Image(target, self._shared(kernels), stored_bytes)
 
     def _shared(self, names: Iterable[str]) -> frozenset[str]:
-        """Returns one shared copy of a set of names, which are long and repeat for each arch."""
+        """Return one shared copy of a set of names, which are long and repeat for each arch."""
         unique = frozenset(map(sys.intern, names))
         return self._sets.setdefault(unique, unique)
 
@@ -190,7 +189,7 @@ class _Reader:
 
 
 def _launchable(objects: list[DeviceObject], elf: Elf) -> list[DeviceObject]:
-    """Drops kernels that only some arch's pass instantiated, as the host can't launch those."""
+    """Drop kernels that only some arch's pass instantiated, as the host can't launch those."""
     uneven = {
         name for each in objects for part in each.parts for name in each.kernels - part.kernels
     }
@@ -203,7 +202,7 @@ def _launchable(objects: list[DeviceObject], elf: Elf) -> list[DeviceObject]:
 
 
 def _with_ptx_of_inputs(objects: list[DeviceObject]) -> list[DeviceObject]:
-    """Credits each device link with the PTX of its inputs.
+    """Credit each device link with the PTX of its inputs.
 
     A device link writes no PTX itself. On a newer GPU, the driver links that of the inputs.
     """

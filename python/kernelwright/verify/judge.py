@@ -1,47 +1,46 @@
-"""Judge a wheel or a library by its own bytes. Nothing in it is run, and no toolkit is needed."""
+"""Judge a wheel or a library by its own bytes. Nothing in it is run, and no toolkit is needed.
+
+Each build of a combined wheel is judged as the ordinary wheel that it came from.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
-from kernelwright.binary.tables import ELF_MAGIC
-from kernelwright.combine.layout import read_layout
-from kernelwright.errors import InputError
-from kernelwright.verify.checks import (
-    abi,
-    device_code,
-    gpu_fit,
-    linkage,
-    metadata,
-    private_runtime,
-    size,
-    symbols,
-    tags,
-    torch_requirement,
+from packaging.specifiers import SpecifierSet
+
+from kernelwright.binary.tables import ELF_MAGIC, DamagedBinaryError
+from kernelwright.combine.joining import restore
+from kernelwright.combine.layout import (
+    Build,
+    Layout,
+    build_for,
+    read_layout,
+    served_text,
+    torches_served,
 )
-from kernelwright.verify.combined import verify_combined
-from kernelwright.verify.inventory import archs_in, gfx_in, take_inventory
-from kernelwright.verify.report import Expectations, Finding, Report, TorchChoice
-from kernelwright.verify.required_targets import RequiredTargets
+from kernelwright.errors import InputError
+from kernelwright.record import BuildRecord
+from kernelwright.verify import claims, device_code, gpu_fit, linkage, symbols
+from kernelwright.verify.inventory import archs_in, gfx_in, take_inventory, targets_in
+from kernelwright.verify.report import Expectations, Finding, GpuRow, Report, TorchChoice
+from kernelwright.verify.verdicts import RequiredTargets
+from kernelwright.versions import Release
 from kernelwright.wheel.contents import Binaries, Contents, read_contents
 from kernelwright.wheel.libraries import matches
 
-__all__ = ["Expectations", "Finding", "Report", "is_library", "verify"]
-
 _GRAFTED = "*.libs/*"
-_PACKAGING_CHECKS = (
-    tags.check_platform,
-    tags.check_python,
-    linkage.check_needed,
-    linkage.check_bundled,
-    metadata.check_names,
-    metadata.check_record,
-)
+COMBINED = "combined"
+
+#: These are about the file itself, and a build that was put together again can't tell.
+_OF_THE_WHOLE = (claims.NAMES, claims.RECORD, claims.PLATFORM, linkage.RUN_PATHS)
 
 
 def verify(path: Path, expect: Expectations | None = None) -> Report:
-    """Runs every check on a wheel or a library, and reports each fault as a finding.
+    """Run every check on a wheel or a library, and reports each fault as a finding.
 
     Only a file that is neither a wheel nor a library raises.
     """
@@ -54,7 +53,7 @@ def verify(path: Path, expect: Expectations | None = None) -> Report:
         return _judge(path, library, expect, _torches(library, expect))
     with read_contents(path) as contents:
         if layout := read_layout(contents.archive):
-            return verify_combined(contents, layout, expect, verify)
+            return _verify_combined(contents, layout, expect)
         if record := contents.record:
             expect = dataclasses.replace(
                 expect,
@@ -64,8 +63,11 @@ def verify(path: Path, expect: Expectations | None = None) -> Report:
         torches = _torches(contents, expect)
         return (
             _judge(path, contents, expect, torches)
-            .plus(found for check in _PACKAGING_CHECKS for found in check(contents, expect))
-            .plus(torch_requirement.check(contents, torches))
+            .plus(_check_file(contents, expect))
+            .plus(claims.check_python(contents))
+            .plus(linkage.check_needed(contents, expect))
+            .plus(linkage.check_bundled(contents))
+            .plus(claims.check_torch_requirement(contents, torches))
         )
 
 
@@ -82,29 +84,32 @@ def is_library(path: Path) -> bool:
 def _judge(
     path: Path, contents: Binaries, expect: Expectations, torches: list[TorchChoice]
 ) -> Report:
-    """Runs the checks that need only the binaries, and no packaging."""
-    request, inventory = (
-        RequiredTargets.of(expect, contents.record),
-        take_inventory(contents.binaries),
-    )
+    """Run the checks that need only the binaries, and no packaging."""
+    request = RequiredTargets.of(expect, contents.record)
+    inventory = take_inventory(contents.binaries)
     foreign = (*expect.prebuilt, _GRAFTED)
     own = [each for each in inventory.objects if not matches(each.member, foreign)]
     rows, about_gpus = gpu_fit.check(contents, own, request, expect)
-    sizes = size.measure(path.stat().st_size, inventory)
+    sizes = device_code.measure(path.stat().st_size, inventory)
     findings = (
         *_unread(contents),
         *device_code.check(contents, own, request, inventory),
         *device_code.check_reach(contents, own),
         *about_gpus,
-        *size.check(sizes, expect),
+        *device_code.check_size(sizes, expect),
         *symbols.check(contents, torches),
-        *abi.check_python(contents),
-        *abi.check_torch(contents),
-        *private_runtime.check(contents),
+        *symbols.check_python(contents),
+        *symbols.check_torch(contents),
+        *symbols.check_private_runtime(contents),
         *linkage.check_run_paths(contents),
     )
     found = device_code.found_targets(own)
     return Report(path.name, findings, archs_in(found), gfx_in(found), tuple(rows), sizes)
+
+
+def _check_file(contents: Contents, expect: Expectations) -> list[Finding]:
+    platform = claims.check_platform(contents, expect)
+    return [*platform, *claims.check_names(contents), *claims.check_record(contents)]
 
 
 def _unread(contents: Binaries) -> list[Finding]:
@@ -127,3 +132,114 @@ def _torches(contents: Binaries, expect: Expectations) -> list[TorchChoice]:
     if contents.torch_use == "none" or not expect.find_torches:
         return []
     return expect.find_torches(contents.torch_specifier, contents.python)
+
+
+def _verify_combined(contents: Contents, layout: Layout, expect: Expectations) -> Report:
+    reports: dict[str, Report] = {}
+    findings: list[Finding] = []
+    unserved: dict[str, None] = {}
+    for build in layout.builds:
+        label = build.record.label
+        with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+            try:
+                wheel = restore(contents, layout, build, Path(folder))
+            except DamagedBinaryError as error:
+                message = f"The build {label} is damaged: {error.message}."
+                findings.append(Finding(COMBINED, "failed", message, "Combine it again."))
+            else:
+                reports[label] = verify(wheel, _expected_of(build, layout, expect, unserved))
+    for loader in sorted(layout.loaders - contents.binaries.keys()):
+        message = "This loader is not a readable library."
+        findings.append(Finding(COMBINED, "failed", message, "Combine it again.", loader))
+    served = served_text(layout.records)
+    for torch in unserved:
+        findings.append(
+            Finding(COMBINED, "failed", f"It has no build for {torch}, only for {served}.")
+        )
+    if not findings:
+        message = f"It serves {served}, each with the libraries that its cell verified."
+        findings.append(Finding(COMBINED, "passed", message))
+
+    sizes = device_code.measure(
+        contents.archive.path.stat().st_size, take_inventory(contents.binaries)
+    )
+    findings += _merged(reports)
+    findings += _check_requirement(contents, layout)
+    findings += device_code.check_size(sizes, expect)
+    findings += linkage.check_run_paths(contents)
+    findings += _check_file(contents, expect)
+    found = {target for report in reports.values() for target in targets_in(report.archs)}
+    name = contents.archive.path.name
+    return Report(name, tuple(findings), archs_in(found), (), _gpu_rows(reports), sizes)
+
+
+def _expected_of(
+    build: Build, layout: Layout, expect: Expectations, unserved: dict[str, None]
+) -> Expectations:
+    """A torch that was given counts only for its own build. `unserved` collects any with none."""
+    record, find_torches = build.record, expect.find_torches
+
+    def own_torches(_: SpecifierSet, python: Release | None) -> list[TorchChoice]:
+        assert find_torches is not None
+        found = []
+        for choice in find_torches(_own_torch(record), python):
+            torch = choice.exports
+            if torch and choice.is_given:
+                facts = (torch.version, torch.cuda, torch.cxx11_abi)
+                if not build_for(layout.records, *facts):
+                    unserved[f"torch {torch.version}"] = None
+                if not build_for([record], *facts):
+                    continue
+            found.append(choice)
+        return found
+
+    expect = dataclasses.replace(
+        expect, max_bytes=None, find_torches=own_torches if find_torches else None
+    )
+    if record.backend == "cpu" and any(each.backend != "cpu" for each in layout.records):
+        return dataclasses.replace(expect, archs=None, gpus=(), driver=None)
+    return expect
+
+
+def _own_torch(record: BuildRecord) -> SpecifierSet:
+    if record.torch_abi == "tied":
+        return SpecifierSet(f"=={record.torch.partition('+')[0]}")
+    return torches_served([record])
+
+
+def _merged(reports: dict[str, Report]) -> Iterator[Finding]:
+    """Yield each finding once. One that holds for only some builds names them."""
+    holders: dict[Finding, dict[str, None]] = {}
+    for label, report in reports.items():
+        for finding in report.findings:
+            is_of_own_pin = (finding.check, finding.status) == (claims.TORCH_REQUIREMENT, "passed")
+            if finding.check not in _OF_THE_WHOLE and not is_of_own_pin:
+                holders.setdefault(finding, {})[label] = None
+    for finding, labels in holders.items():
+        yield finding if len(labels) == len(reports) else finding.within(", ".join(labels))
+
+
+def _check_requirement(contents: Contents, layout: Layout) -> list[Finding]:
+    wanted, said = torches_served(layout.records), contents.torch_specifier
+    admits_all = all(said.contains(record.torch) for record in layout.records)
+    if admits_all and set(wanted) <= set(said):
+        message = f"It requires torch{said}, which admits the releases that it holds and no other."
+        return [Finding(claims.TORCH_REQUIREMENT, "passed", message)]
+    message = f"It requires torch{said}, but holds builds for {served_text(layout.records)}."
+    return [Finding(claims.TORCH_REQUIREMENT, "failed", message, f"Require torch{wanted}.")]
+
+
+def _gpu_rows(reports: dict[str, Report]) -> tuple[GpuRow, ...]:
+    """One row for each GPU, or one for each verdict where the builds disagree."""
+    by_gpu: dict[str, dict[GpuRow, list[str]]] = {}
+    for label, report in reports.items():
+        for row in report.gpus:
+            by_gpu.setdefault(row.gpu, {}).setdefault(row, []).append(label)
+    rows = []
+    for verdicts in by_gpu.values():
+        for row, labels in verdicts.items():
+            is_unanimous = len(verdicts) == 1
+            rows.append(
+                row if is_unanimous else row._replace(gpu=f"{row.gpu} [{', '.join(labels)}]")
+            )
+    return tuple(rows)

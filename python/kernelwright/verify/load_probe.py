@@ -56,7 +56,7 @@ def main(plan_file: str, results_file: str, *preloaded: str) -> None:
 
 
 def _link_entries(sources: list[Path], target: Path) -> None:
-    """Links the folders and libraries in `sources` into `target`, merging namespace packages."""
+    """Link the folders and libraries in `sources` into `target`, merging namespace packages."""
     by_name: dict[str, list[Path]] = {}
     for source in filter(os.path.isdir, sources):
         for entry in source.iterdir():
@@ -112,7 +112,7 @@ def _attempt(library: dict[str, Any]) -> int:
 
 
 def _import_owner(library: str) -> None:
-    """Imports the package that holds a library, which then loads it in its own way."""
+    """Import the package that holds a library, which then loads it in its own way."""
     folders = library.split("/")[:-1]
     if folders and all(folder.isidentifier() for folder in folders):
         # A package that can't be imported without a GPU leaves the run path to find its library.

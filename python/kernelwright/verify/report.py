@@ -1,10 +1,12 @@
-"""What is asked of a wheel, and what was found in it."""
+"""What is asked of a wheel, what was found in it, and that as text or Markdown."""
 
 from __future__ import annotations
 
 import dataclasses
 import heapq
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +15,7 @@ from packaging.specifiers import SpecifierSet
 from kernelwright.arch.sets import ArchSet
 from kernelwright.binary.demangle import demangle
 from kernelwright.binary.torch_exports import TorchExports
+from kernelwright.text import size_text, table_text
 from kernelwright.verify.gpus import DriverLevel, Gpu
 from kernelwright.versions import Release
 
@@ -23,6 +26,20 @@ REPORT_FORMAT = 1
 _NAMES_SHOWN = 3
 _LONGEST_NAME = 120
 _STD_STRING = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >"
+_Table = tuple[Sequence[str], list[list[str]]]
+
+_WIDTH = 100
+_ORDER: tuple[Status, ...] = ("failed", "not-checked", "warning", "note", "passed")
+_VERDICTS = {
+    "native": "runs natively",
+    "ptx": "runs through PTX",
+    "partly": "runs in part",
+    "cannot": "can't run",
+    "unknown": "not checked",
+}
+_KERNELS_SHOWN = 5
+#: More of one check and status are only counted. JSON has them all.
+_FINDINGS_SHOWN = 8
 
 
 class TorchChoice(NamedTuple):
@@ -72,7 +89,7 @@ class Finding:
         return f"{self.check}: {self.text}"
 
     def within(self, builds: str) -> Finding:
-        """Returns the finding as one about these builds of a combined wheel."""
+        """Return the finding as one about these builds of a combined wheel."""
         return dataclasses.replace(self, message=f"[{builds}] {self.message}")
 
     @property
@@ -150,12 +167,12 @@ class Report:
 
 
 def or_passed(findings: Iterable[Finding], check: str, message: str) -> list[Finding]:
-    """Returns the findings, or if there are none, one that says that the check passed."""
+    """Return the findings, or if there are none, one that says that the check passed."""
     return list(findings) or [Finding(check, "passed", message)]
 
 
 def some_symbols(names: Iterable[str]) -> str:
-    """Names the first few symbols, demangled, and counts the rest."""
+    """Name the first few symbols, demangled, and counts the rest."""
     every = set(names)
     spelled = {shortened(demangle(name)): 0 for name in heapq.nsmallest(_NAMES_SHOWN, every)}
     shown, rest = ", ".join(spelled), len(every) - len(spelled)
@@ -168,5 +185,75 @@ def shortened(name: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Escapes control characters, so that text from a wheel can't steer a terminal."""
+    """Escape control characters, so that text from a wheel can't steer a terminal."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def as_text(report: Report, *, strict: bool = False) -> str:
+    headings, rows = _findings(report)
+    indent = len(table_text(headings, [[*row[:2], "x"] for row in rows]).splitlines()[-1]) - 1
+    wrapped = [
+        [*(row[:2] if not number else ("", "")), line]
+        for row in rows
+        for number, line in enumerate(
+            textwrap.wrap(row[2], _WIDTH - indent, break_long_words=False, break_on_hyphens=False)
+        )
+    ]
+    tables = (table_text(*each) for each in (*_details(report), (headings, wrapped)))
+    return "\n\n".join([*tables, _outcome(report, strict)])
+
+
+def as_markdown(report: Report, *, strict: bool = False) -> str:
+    blocks = [f"### {_escaped(_outcome(report, strict))}"]
+    for headings, rows in (_findings(report), *_details(report)):
+        cells = [headings, ["---"] * len(headings), *([*map(_escaped, row)] for row in rows)]
+        blocks.append("\n".join(f"| {' | '.join(row)} |" for row in cells))
+    return "\n\n".join(blocks) + "\n"
+
+
+def _outcome(report: Report, strict: bool) -> str:
+    counts = ((len(report.with_status(each)), each.replace("-", " ")) for each in _ORDER[:3])
+    listed = ", ".join(
+        f"{n} {word}{'s' * (n > 1 and word == 'warning')}" for n, word in counts if n
+    )
+    word = "passed" if report.passes(strict=strict) else "FAILED"
+    return f"{printable(report.wheel)}: {word}" + (f" ({listed})" if listed else "")
+
+
+def _findings(report: Report) -> _Table:
+    rows = []
+    for status in _ORDER:
+        findings, word = report.with_status(status), status.replace("-", " ")
+        for check in dict.fromkeys(finding.check for finding in findings):
+            texts = [finding.text for finding in findings if finding.check == check]
+            if len(texts) > _FINDINGS_SHOWN + 1:
+                texts[_FINDINGS_SHOWN:] = [f"And {len(texts) - _FINDINGS_SHOWN} more: see --json."]
+            rows += [[word, check, text] for text in texts]
+    return ("status", "check", "finding"), rows
+
+
+def _details(report: Report) -> Iterator[_Table]:
+    if report.gpus:
+        yield ("GPU", "verdict", "oldest driver", "why"), [_gpu(row) for row in report.gpus]
+    if archs := report.sizes.per_arch.items():
+        yield ("arch", "device code"), [[printable(a), size_text(size)] for a, size in archs]
+    if kernels := list(report.sizes.per_kernel.items())[:_KERNELS_SHOWN]:
+        rows = [[size_text(size), printable(shortened(demangle(n)))] for n, size in kernels]
+        yield ("all archs", "largest kernels"), rows
+
+
+def _gpu(row: GpuRow) -> list[str]:
+    total, why = row.native + row.ptx + row.cannot, []
+    if row.verdict == "partly":
+        why.append(f"{row.cannot} of {total} kernels can't")
+    if row.ptx and row.ptx < total:
+        why.append(f"{row.ptx} of {total} kernels use PTX")
+    if row.left_out:
+        why.append(f"{row.left_out} declared for other GPUs")
+    if row.reasons:
+        why.append(printable(row.reasons[0]) + (", and others" if row.reasons[1:] else ""))
+    return [row.gpu, _VERDICTS[row.verdict], row.oldest_driver or "", "; ".join(why)]
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~#$@!:]", r"\\\g<0>", text)

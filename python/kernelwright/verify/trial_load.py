@@ -2,29 +2,59 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import signal
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from kernelwright import process
 from kernelwright.binary.demangle import demangle
 from kernelwright.binary.elf import MODULE_ENTRIES
 from kernelwright.combine.layout import read_layout
 from kernelwright.environment import Environment
+from kernelwright.files import read_json, write_json
 from kernelwright.verify import load_probe
-from kernelwright.verify.probe_process import Probe, started_probe
 from kernelwright.verify.report import Finding
 from kernelwright.wheel.archive import installed_name, open_wheel
 from kernelwright.wheel.contents import Contents
 from kernelwright.wheel.libraries import matches, provider_of, stem_of
 
+_HIDDEN_VARIABLES = ("PYTHON", "LD_", "TORCH_USE_RTLD_GLOBAL")
+
+#: Takes a plan. Returns its results, or None and the last line that the process printed.
+Probe = Callable[[dict[str, Any]], tuple[Any, str]]
 CHECK = "trial-load"
 
 # A combined wheel's loader says this.
 _NOT_IN_THIS_BUILD = re.compile(r"^\w+Error: .+ is not part of \S+ \S+'s build ", re.MULTILINE)
 _NOT_FOUND = re.compile(r"(\S+): cannot open shared object file")
+
+
+@contextlib.contextmanager
+def started_probe(python: Path, env: Environment, *, with_torch: bool) -> Iterator[Probe]:
+    """Start `load_probe` under `python`, where it waits for one plan."""
+    variables = {k: v for k, v in env.variables.items() if not k.startswith(_HIDDEN_VARIABLES)}
+    variables["CUDA_VISIBLE_DEVICES"] = ""
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as name, ThreadPoolExecutor(1) as pool:
+        plan_file, results_file = Path(name, "plan.json"), Path(name, "results.json")
+        command: process.Command = [python.absolute(), "-I", load_probe.__file__]
+        command = [*command, plan_file, results_file, *(["torch"] if with_torch else ())]
+        running = pool.submit(process.capture, command, env=variables, cwd=name, check=False)
+
+        def run(plan: dict[str, Any]) -> tuple[Any, str]:
+            write_json(plan_file, plan)
+            output = running.result().output
+            return read_json(results_file), output.strip().rpartition("\n")[2]
+
+        try:
+            yield run
+        finally:
+            if not plan_file.exists():
+                write_json(plan_file, None)
 
 
 def trial_load(
@@ -37,7 +67,7 @@ def trial_load(
     seconds: int = 60,
     torch_probe: Probe | None = None,
 ) -> list[Finding]:
-    """Loads each library under `python`, for up to `seconds`, and gives a finding for each.
+    """Load each library under `python`, for up to `seconds`, and give a finding for each.
 
     `external` has globs for the libraries that the user's machine provides.
     torch is imported first unless the wheel neither uses nor requires it. `torch_probe` is a
@@ -87,7 +117,7 @@ def trial_load(
 
 
 def _entry_points(contents: Contents, loaders: Mapping[str, str]) -> list[str]:
-    """Returns the libraries to load. Dependencies are left out, as they may need their loader."""
+    """Return the libraries to load. Dependencies are left out, as they may need their loader."""
     loaded = {member: contents.dependencies(member) for member in contents.binaries}
     libraries = [member for member, elf in contents.binaries.items() if not elf.is_program]
     return [

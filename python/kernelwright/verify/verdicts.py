@@ -1,13 +1,24 @@
-"""What the driver will do with each kernel on a given GPU."""
+"""Which targets each kernel must have, and what the driver will do with it on a given GPU."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from kernelwright.arch.sets import Arch, Capability
+from kernelwright.arch.gfx import is_gfx
+from kernelwright.arch.sets import Arch, ArchSet, Capability
+from kernelwright.record import BuildRecord
 from kernelwright.verify.gpus import DriverLevel, Gpu, driver_for, first_cuda, gfx_runs_on
-from kernelwright.verify.inventory import DeviceObject, Image, canonical
+from kernelwright.verify.inventory import (
+    DeviceObject,
+    Image,
+    Target,
+    canonical,
+    digest_of,
+    targets_in,
+)
+from kernelwright.verify.report import Expectations
 from kernelwright.versions import Release
 
 Outcome = Literal["native", "ptx", "partly", "cannot", "unknown"]
@@ -17,6 +28,7 @@ _PREFERENCE = {"": 0, "f": 1, "a": 2}
 
 #: A kernel, with the member that holds it.
 Kernel = tuple[str, str]
+Targets = frozenset[Target]
 
 
 class Obstacle(NamedTuple):
@@ -96,7 +108,7 @@ def judge(
 
 
 def chosen_image(each: DeviceObject, device: Capability | str) -> Image | None:
-    """Returns the image that the driver loads: machine code before PTX, and the nearest arch."""
+    """Return the image that the driver loads: machine code before PTX, and the nearest arch."""
     fitting = [part for part in each.parts if runs_on(part.target.kind, part.target.arch, device)]
     return max(fitting, key=_rank, default=None)
 
@@ -134,3 +146,54 @@ def _driver_needs(each: DeviceObject, part: Image, gpu: Gpu) -> Iterator[_Driver
         yield _DriverNeed(part.toolkit, f"PTX from CUDA {part.toolkit}", advice)
     if part.compression == "zstd":
         yield _DriverNeed(_FIRST_WITH_ZSTD, "code compressed with zstd")
+
+
+@dataclass(frozen=True)
+class RequiredTargets:
+    wanted: Targets
+    #: What the record says that the whole wheel was built for.
+    built_for: Targets
+    #: By member and the digest of a kernel's name. A template can be in several sources.
+    declared: dict[tuple[str, str], list[Targets]]
+    #: The a and f targets that the build used in place of plain ones, and that count as those.
+    specific: Targets = frozenset()
+
+    @classmethod
+    def of(cls, expect: Expectations, record: BuildRecord | None) -> RequiredTargets:
+        built_for = recorded_targets(record.archs) if record else frozenset()
+        declared: dict[tuple[str, str], list[Targets]] = {}
+        for source in record.source_archs if record else ():
+            targets = recorded_targets(source.archs)
+            for digest in source.kernels.split():
+                declared.setdefault((source.member, digest), []).append(targets)
+        specific = recorded_targets(record.specific_archs) if record else frozenset()
+        return cls(targets_in(expect.archs, expect.gfx) or built_for, built_for, declared, specific)
+
+    def limits_of(self, kernel: Kernel) -> list[Targets]:
+        member, name = kernel
+        return self.declared.get((member, digest_of(name)), []) if self.declared else []
+
+    def lacking(self, kernel: Kernel, held: Targets) -> Targets:
+        for kind, arch in held & self.specific:
+            if isinstance(arch, Arch):
+                held |= {Target(kind, Arch(*arch.capability))}
+        # A limit excuses only what the build was asked for, and so had the chance to compile.
+        beyond = self.wanted - self.built_for
+        limits = self.limits_of(kernel)
+        if self.wanted != self.built_for:
+            limits = [(each & self.wanted) | beyond for each in limits]
+        return min((each - held for each in limits or [self.wanted]), key=len)
+
+    def is_left_out(self, kernel: Kernel, gpu: Gpu) -> bool:
+        """Whether the wheel is for this GPU, and the kernel was declared not to be."""
+
+        def serves(targets: Targets) -> bool:
+            return any(runs_on(kind, arch, gpu.target) for kind, arch in targets)
+
+        return serves(self.built_for) and not all(map(serves, self.limits_of(kernel)))
+
+
+def recorded_targets(text: str) -> Targets:
+    words = text.replace(";", " ").split()
+    archs = ArchSet.from_canonical(" ".join(word for word in words if not is_gfx(word)))
+    return targets_in(archs, filter(is_gfx, words))

@@ -74,7 +74,7 @@ class Archive:
         self.dist_info = _find_dist_info(self.members)
 
     def read_metadata(self, name: str) -> bytes | None:
-        """Reads a file in the .dist-info folder. Returns None if there is no such file."""
+        """Read a file in the .dist-info folder. Return None if there is no such file."""
         member = self.members.get(f"{self.dist_info}/{name}")
         if member and member.size > MAX_METADATA_BYTES:
             raise _refusal(self.path, f"its {name} has over {MAX_METADATA_BYTES} bytes")
@@ -103,7 +103,7 @@ class Archive:
         return {name: self.extract(name, folder / name) for name in names}
 
     def install(self, site: Path) -> dict[str, Path]:
-        """Unpacks what an installer would put in site-packages. Returns the files by member."""
+        """Unpack what an installer would put in site-packages. Return the files by member."""
         return {
             member: self.extract(member, site / installed)
             for member in self.members
@@ -124,7 +124,7 @@ class Archive:
 
 
 class _BoundedReader(io.BufferedReader):
-    """Refuses huge reads, as zipfile loads its list of members before anyone can count them."""
+    """Refuse huge reads, as zipfile loads its list of members before anyone can count them."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size and size > MAX_METADATA_BYTES:
@@ -146,14 +146,14 @@ def open_wheel(path: Path) -> Iterator[Archive]:
 
 
 def installed_name(member: str) -> str | None:
-    """Returns a member's path in site-packages, or None for scripts and data."""
+    """Return a member's path in site-packages, or None for scripts and data."""
     if prefix := _SITE_PREFIX.match(member):
         return member[prefix.end() :]
     return None if member.partition("/")[0].endswith(".data") else member
 
 
 def file_member(path: Path) -> Member:
-    """Returns a member whose content is read from `path` when the wheel is packed."""
+    """Return a member whose content is read from `path` when the wheel is packed."""
 
     def chunks() -> Iterator[bytes]:
         with path.open("rb") as file:
@@ -165,7 +165,7 @@ def file_member(path: Path) -> Member:
 
 
 def record_hash(chunks: Iterable[bytes], algorithm: str = "sha256") -> str:
-    """Hashes the chunks, and spells the digest as RECORD does."""
+    """Hash the chunks, and spell the digest as RECORD does."""
     hasher = hashlib.new(algorithm)
     for chunk in chunks:
         hasher.update(chunk)
@@ -185,7 +185,7 @@ def pack(
     with replacing(target) as scratch, zipfile.ZipFile(scratch, "w") as file:
 
         def write(name: str, member: Member) -> str:
-            """Adds one member to the zip, and returns its hash."""
+            """Add one member to the zip, and return its hash."""
             entry = zipfile.ZipInfo(name, moment)
             entry.external_attr = (stat.S_IFREG | (0o755 if member.executable else 0o644)) << 16
             entry.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED

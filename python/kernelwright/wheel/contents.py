@@ -1,4 +1,4 @@
-"""The binaries of a wheel and its metadata, read once for all who ask about them."""
+"""A wheel's binaries and how they reach each other, read once for all who ask about them."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from kernelwright.cell import TorchAbi
 from kernelwright.compat import applies, is_torch, torches_required
 from kernelwright.record import BuildRecord, RequiredLibrary
 from kernelwright.versions import Release
-from kernelwright.wheel.archive import Archive, open_wheel
+from kernelwright.wheel.archive import Archive, installed_name, open_wheel
 from kernelwright.wheel.description import Description
-from kernelwright.wheel.libraries import provider_of
+from kernelwright.wheel.libraries import installed_folders, provider_of
 
 _NAMESPACE = r"N[rVKRO]*(?:2at|3c10|4c10d|5torch|6caffe2)"
 # A name in one of torch's namespaces, or libtorch_python's THP* and casters.
@@ -37,6 +37,7 @@ _TORCH_CUDA = ("libc10_cuda.so", "libtorch_cuda.so")
 # Bounds the work on a wheel whose libraries all need each other.
 _MOST_CANDIDATES = 16
 _FIRST_ABI3, _LAST_ABI3 = Release(3, 2), Release(3, 99)
+_ORIGIN = re.compile(r"\$(?:ORIGIN|\{ORIGIN\})(?=/|$)")
 
 
 class Binaries:
@@ -132,7 +133,7 @@ class Binaries:
         return self._by_name.get(library, [])[:_MOST_CANDIDATES]
 
     def requirement_with(self, library: str) -> RequiredLibrary | None:
-        """Returns the record's entry for a library, if the wheel still requires its package."""
+        """Return the record's entry for a library, if the wheel still requires its package."""
         required = {canonicalize_name(each.name) for each in self.requirements}
         for each in self.record.required_libraries if self.record else ():
             if each.name == library and each.requirement in required:
@@ -140,7 +141,7 @@ class Binaries:
         return None
 
     def dependencies(self, member: str) -> list[str]:
-        """Returns the other members that are loaded along with this one."""
+        """Return the other members that are loaded along with this one."""
         if member not in self._dependencies:
             found, asked = [member], set()
             for current in found:
@@ -152,17 +153,17 @@ class Binaries:
         return self._dependencies[member]
 
     def loaders(self, member: str) -> list[str]:
-        """Returns the members that load this one. Those with the most dependencies come first."""
+        """Return the members that load this one. Those with the most dependencies come first."""
         return self._loaders.get(member, [])[:_MOST_CANDIDATES]
 
     def needed_with(self, member: str) -> list[str]:
-        """Returns the libraries where a member's symbols are looked up, its loaders' included."""
+        """Return the libraries where a member's symbols are looked up, its loaders' included."""
         roots = (member, *self.loaders(member))
         loaded = dict.fromkeys(each for root in roots for each in (root, *self.dependencies(root)))
         return list(dict.fromkeys(name for each in loaded for name in self.binaries[each].needed))
 
     def foreign_symbols(self, member: str) -> frozenset[str]:
-        """Returns a member's undefined symbols that the wheel's own libraries don't supply."""
+        """Return a member's undefined symbols that the wheel's own libraries don't supply."""
         own = self.dependencies(member)
         own = [name for name in own if self.is_torch_itself or not provider_of(Path(name).name)]
         missing = self.binaries[member].undefined
@@ -171,7 +172,7 @@ class Binaries:
         return missing
 
     def torch_symbols(self, member: str) -> frozenset[str]:
-        """Returns a member's undefined symbols that only torch can supply."""
+        """Return a member's undefined symbols that only torch can supply."""
         return frozenset(filter(is_torchs, self.foreign_symbols(member)))
 
     @functools.cached_property
@@ -236,7 +237,7 @@ class Contents(Binaries):
 
 @contextlib.contextmanager
 def read_contents(wheel: Path) -> Iterator[Contents]:
-    """Opens a wheel, and unpacks its binaries into a folder that lasts while it is open."""
+    """Open a wheel, and unpack its binaries into a folder that lasts while it is open."""
     with (
         open_wheel(wheel) as archive,
         tempfile.TemporaryDirectory(prefix="kernelwright-") as folder,
@@ -246,3 +247,48 @@ def read_contents(wheel: Path) -> Iterator[Contents]:
 
 def is_torchs(symbol: str) -> bool:
     return bool(_TORCH_CXX.match(symbol) or _TORCH_SHIM.match(symbol))
+
+
+def is_portable(entry: str) -> bool:
+    return _ORIGIN.match(entry) is not None
+
+
+def reaches(contents: Contents, member: str, other: str) -> bool:
+    """Whether the run paths of `member` lead to `other`, once both are installed."""
+    entries = filter(is_portable, contents.binaries[member].run_paths)
+    folders = {posixpath.normpath(_ORIGIN.sub(".", entry, 1)) for entry in entries}
+    return posixpath.relpath(_folder(other), _folder(member)) in folders
+
+
+def wanted_run_paths(
+    contents: Contents, member: str, required: Mapping[str, RequiredLibrary]
+) -> list[str]:
+    elf = contents.binaries[member]
+    folders = []
+    for library in elf.needed:
+        holders = contents.members_named(library)
+        if library in required:
+            folders.append(posixpath.dirname(required[library].path) or ".")
+        elif not holders:
+            folders += installed_folders(library)
+        elif not any(reaches(contents, member, holder) for holder in holders):
+            folders.append(_folder(max(holders, key=lambda each: _nearness(member, each))))
+    entries = list(filter(is_portable, elf.run_paths))
+    if installed_name(member):
+        steps = (_steps(_folder(member), folder) for folder in folders)
+        entries += ["$ORIGIN" if step == "." else f"$ORIGIN/{step}" for step in steps]
+    return list(dict.fromkeys(entries))
+
+
+def _folder(member: str) -> str:
+    return posixpath.dirname(installed_name(member) or member) or "."
+
+
+def _steps(start: str, folder: str) -> str:
+    """Return the relative path between two folders of site-packages, or to one above it."""
+    site = "/prefix/lib/python/site-packages"
+    return posixpath.relpath(f"{site}/{folder}", f"{site}/{start}")
+
+
+def _nearness(member: str, other: str) -> int:
+    return len(posixpath.commonpath([member, other]))

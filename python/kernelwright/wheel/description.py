@@ -52,12 +52,12 @@ def describe_wheel(path: Path) -> Description:
 
 
 def parse_headers(content: bytes | None) -> Message:
-    """Parses a METADATA or WHEEL file."""
+    """Parse a METADATA or WHEEL file."""
     return HeaderParser().parsestr((content or b"").decode("utf-8", "replace"))
 
 
 def parse_requirement(text: str, wheel: Path) -> Requirement:
-    """Parses one Requires-Dist value, and refuses torch with a marker that has no meaning."""
+    """Parse one Requires-Dist value, and refuse torch with a marker that has no meaning."""
     try:
         requirement = Requirement(" ".join(text.split()))
         if is_torch(requirement):

@@ -28,7 +28,7 @@ _TEGRA = {(5, 3), (6, 2), (7, 2), (8, 7), (10, 1), (11, 0)}
 
 
 def check() -> None:
-    """Checks the machine at import. A wrong torch raises, and an unusable GPU warns."""
+    """Check the machine at import. A wrong torch raises, and an unusable GPU warns."""
     check_torch()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if _is_off() or not _this()["archs"] or visible in ("", "-1"):
@@ -114,7 +114,7 @@ def _require(build: dict[str, Any]) -> None:
 
 
 def check_device(device: Any = None) -> None:
-    """Raises RuntimeError for an unusable GPU. It initialises CUDA, so call it at first use."""
+    """Raise RuntimeError for an unusable GPU. It initialises CUDA, so call it at first use."""
     if _is_off() or not _this()["archs"]:
         return
     torch: Any = importlib.import_module("torch")
@@ -166,7 +166,7 @@ def _torch_file(path: str) -> str | None:
 
 
 def _torch() -> tuple[str | None, str | None]:
-    """Returns torch's version and its CUDA's.
+    """Return torch's version and its CUDA's.
 
     torch isn't imported, as the package may want to prepare for that first.
     """
@@ -197,12 +197,12 @@ def _suits_torch(build: dict[str, Any]) -> bool:
 
 
 def _needed(build: dict[str, Any]) -> str:
-    """Spells out what a build needs, such as: torch==2.11.* for CUDA 13."""
+    """Spell out what a build needs, such as: torch==2.11.* for CUDA 13."""
     return f"torch{build['torch']}" + (f" for {build['needs']}" if build["needs"] else "")
 
 
 def _torch_problem(build: dict[str, Any]) -> str | None:
-    """Says how the installed torch differs from what a build needs, or None if it fits."""
+    """Say how the installed torch differs from what a build needs, or None if it fits."""
     if not build["torch"]:
         return None
     version, cuda = _torch()
@@ -233,7 +233,7 @@ def _has_release(wanted: str, version: str) -> bool:
 
 
 def _snapshot_difference(build: dict[str, Any], version: str) -> str | None:
-    """Says how a nightly or a vendor's snapshot differs from the torch that a build needs.
+    """Say how a nightly or a vendor's snapshot differs from the torch that a build needs.
 
     These carry a release's number, but not its symbols.
     """
@@ -287,7 +287,7 @@ def _why_not(
 
 
 def _other_wheel(builds: list[dict[str, Any]]) -> str:
-    """Returns advice to install the closest of these builds: best one with the same archs."""
+    """Return advice to install the closest of these builds: best one with the same archs."""
     if not builds:
         return ""
     best = max(builds, key=lambda b: (b["archs"] == BUILD["this"]["archs"], bool(b["archs"])))
@@ -301,7 +301,7 @@ def _other_wheel(builds: list[dict[str, Any]]) -> str:
 
 
 def _driver() -> tuple[int, int] | None:
-    """Returns the newest CUDA that the driver supports, without initialising CUDA."""
+    """Return the newest CUDA that the driver supports, without initialising CUDA."""
     import ctypes  # This module may be imported in the midst of that one's import.
 
     number = ctypes.c_int()
@@ -313,7 +313,7 @@ def _driver() -> tuple[int, int] | None:
 
 
 def _installed_gpus() -> list[tuple[str, tuple[int, int]]]:
-    """Lists the GPUs through NVML, which leaves CUDA alone, so that the process can still fork."""
+    """List the GPUs through NVML, which leaves CUDA alone, so that the process can still fork."""
     import ctypes
 
     found = []

@@ -1,28 +1,31 @@
-"""Write into a wheel which variant it is, which torch it needs and how it was built."""
+"""Write into a wheel its version, which torch it needs and how it was built."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from kernelwright.compat import applies, is_torch, labelled, torch_build_needed, torches_that_load
 from kernelwright.environment import Environment
-from kernelwright.errors import ConfigError
-from kernelwright.record import BuildRecord
+from kernelwright.errors import ConfigError, InputError
+from kernelwright.record import RECORD_NAME, BuildRecord
 from kernelwright.reporting import say
 from kernelwright.versions import Release
-from kernelwright.wheel.archive import Member, installed_name
+from kernelwright.wheel.archive import Archive, Member, installed_name, open_wheel, pack
 from kernelwright.wheel.contents import Contents, read_contents
+from kernelwright.wheel.description import Description, parse_requirement
 from kernelwright.wheel.guard import Build, guard_members
-from kernelwright.wheel.relabel import Draft
 
 _FIRST_METADATA_WITH_DYNAMIC = Release(2, 2)
+_VERSIONED_FOLDER = re.compile(r"^[^/]+-[^/]+(?=\.(?:dist-info|data)/)")
 
 
 class Guarding(NamedTuple):
@@ -101,7 +104,7 @@ def _build_of(record: BuildRecord, contents: Contents, guarding: Guarding) -> Bu
 
 
 def _require_torch(draft: Draft, record: BuildRecord) -> None:
-    """Adds our requirement on torch. The project's own, if unconditional, merges into it."""
+    """Add our requirement on torch. The project's own, if unconditional, merges into it."""
     merged = Requirement(f"torch{_torches_of(record)}")
     # Going backwards keeps the indexes right while fields are deleted.
     for index, own in reversed(draft.requirements().items()):
@@ -137,8 +140,67 @@ def _refuse_conflict(own: Requirement, record: BuildRecord) -> None:
 
 
 def _mark_requirements_dynamic(draft: Draft) -> None:
-    """Says that the requirements differ from the sdist's, where the metadata's format can."""
+    """Say that the requirements differ from the sdist's, where the metadata's format can."""
     formats = map(Release.of, draft.values("metadata-version").values())
     is_marked = "requires-dist" in map(str.lower, draft.values("dynamic").values())
     if not is_marked and any(each >= _FIRST_METADATA_WITH_DYNAMIC for each in formats):
         draft.fields.append("Dynamic: requires-dist")
+
+
+def relabel(
+    wheel: Path, version: Version, out: Path, env: Environment, siblings: Collection[str] = ()
+) -> Path:
+    """Copy a wheel into `out` under another version.
+
+    Requirements on `siblings`, the release's other distributions, follow the new version.
+    """
+    with open_wheel(wheel) as archive:
+        draft = Draft(archive)
+        for index, needed in draft.requirements().items():
+            if needed.specifier and canonicalize_name(needed.name) in siblings:
+                needed.specifier = SpecifierSet(f"=={version.public}")
+                draft.fields[index] = f"Requires-Dist: {needed}"
+        if not version.local and (record := Description(archive).record):
+            draft.set_record(dataclasses.replace(record, label=""))
+        return draft.write(version, out, env)
+
+
+class Draft:
+    """The members and METADATA of an open wheel, to be changed and written as a new wheel."""
+
+    def __init__(self, archive: Archive) -> None:
+        self._archive = archive
+        self.members = dict(archive.members)
+        metadata = archive.read_metadata("METADATA")
+        if metadata is None:
+            raise InputError(f"{archive.path} has no METADATA.", "Build it again.")
+        # It is edited as text, because the email package would refold fields that we don't touch.
+        text = metadata.decode("utf-8", "surrogateescape")
+        head, *self._body = re.split(r"\r?\n\r?\n", text, maxsplit=1)
+        #: The fields of METADATA, each like "Name: value".
+        self.fields = re.split(r"\r?\n(?![ \t])", head.rstrip("\r\n"))
+
+    def values(self, name: str) -> dict[int, str]:
+        """Return the values of the fields with this lower-case name, by their index."""
+        split = enumerate(field.partition(":") for field in self.fields)
+        return {index: value.strip() for index, (key, _, value) in split if key.lower() == name}
+
+    def requirements(self) -> dict[int, Requirement]:
+        texts = self.values("requires-dist").items()
+        return {index: parse_requirement(text, self._archive.path) for index, text in texts}
+
+    def set_record(self, record: BuildRecord) -> None:
+        name = f"{self._archive.dist_info}/{RECORD_NAME}"
+        self.members[name] = Member.of(record.to_json().encode())
+
+    def write(self, version: Version, out_dir: Path, env: Environment) -> Path:
+        """Pack the wheel, with `version` in its file name, its folder names and its METADATA."""
+        for index in self.values("version"):
+            self.fields[index] = f"Version: {version}"
+        text = "\n".join(self.fields) + "\n\n" + "".join(self._body)
+        metadata = Member.of(text.encode("utf-8", "surrogateescape"))
+        self.members[f"{self._archive.dist_info}/METADATA"] = metadata
+        project, _, tags = self._archive.path.name.split("-", 2)
+        stem = f"{project}-{version}"
+        renamed = {_VERSIONED_FOLDER.sub(stem, name): each for name, each in self.members.items()}
+        return pack(out_dir / f"{stem}-{tags}", renamed, env)

@@ -7,7 +7,7 @@ import pytest
 
 from kernelwright import process
 from kernelwright.binary.fatbin import read_fatbins
-from kernelwright.errors import ConfigError, InputError, WrongWheelError
+from kernelwright.errors import ConfigError, InputError, KernelwrightError
 from kernelwright.verify.judge import verify
 from kernelwright.wheel.archive import Member, open_wheel, pack
 from kernelwright.wheel.description import describe_wheel
@@ -247,12 +247,14 @@ def test_a_stable_build_serves_later_torches_of_its_cuda(shop):
 
 def test_cells_that_no_loader_could_tell_apart_are_refused(shop):
     first = shop.cell("2.11.0", "13.0", {})
-    with pytest.raises(WrongWheelError, match="differ in their name, version or tags"):
-        shop.join([first, shop.cell("2.12.0", "13.0", {}, version="1.1")])
-    with pytest.raises(ConfigError, match="nothing to choose by"):
-        shop.join([first, shop.cell("2.12.0", "13.0", {}, torch_abi="none")])
-    with pytest.raises(ConfigError, match="serve the same torch"):
-        shop.join([first, shop.cell("2.11.1", "13.0", {}, cell="other")])
+    for other, code in (
+        (shop.cell("2.12.0", "13.0", {}, version="1.1"), "cells-differ"),
+        (shop.cell("2.12.0", "13.0", {}, torch_abi="none"), "not-combinable"),
+        (shop.cell("2.11.1", "13.0", {}, cell="other"), "not-combinable"),
+    ):
+        with pytest.raises(KernelwrightError) as caught:
+            shop.join([first, other])
+        assert caught.value.code == code
 
 
 def test_the_check_of_torch_serves_all_builds_and_their_differing_packages(shop):

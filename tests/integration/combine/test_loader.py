@@ -5,8 +5,7 @@ import sysconfig
 
 import pytest
 
-from kernelwright.combine.layout import read_layout
-from kernelwright.combine.serving import build_for
+from kernelwright.combine.layout import build_for, read_layout
 from kernelwright.wheel.archive import open_wheel
 
 MODULE = """

@@ -16,7 +16,7 @@ from kernelwright.verify.judge import Expectations, verify
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
 from kernelwright.wheel.contents import read_contents
-from kernelwright.wheel.required_libraries import libraries_of_requirements
+from kernelwright.wheel.repair import libraries_of_requirements
 
 PYTHON = Release(*sys.version_info[:2])
 HELPER = "int helper() { return 1; }"

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from kernelwright.combine.serving import build_for, torches_served
+from kernelwright.combine.layout import build_for, torches_served
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError
 from kernelwright.project.combined_wheels import combinations

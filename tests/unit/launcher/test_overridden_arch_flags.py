@@ -10,7 +10,7 @@ from kernelwright.launcher.events import SpecificArchs
 from kernelwright.launcher.journal import Journal
 from kernelwright.record import BuildRecord
 from kernelwright.verify.report import Expectations
-from kernelwright.verify.required_targets import RequiredTargets, recorded_targets
+from kernelwright.verify.verdicts import RequiredTargets, recorded_targets
 
 
 def overridden(folder, command, archs):

@@ -13,8 +13,7 @@ from kernelwright.errors import InputError
 from kernelwright.record import BuildRecord
 from kernelwright.verify.gpus import cuda_of_ptx, gfx_runs_on, read_driver, read_gpu
 from kernelwright.verify.judge import verify
-from kernelwright.verify.rendering import as_markdown, as_text
-from kernelwright.verify.report import Finding, Report
+from kernelwright.verify.report import Finding, Report, as_markdown, as_text
 from kernelwright.versions import Release
 from kernelwright.wheel import archive
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from kernelwright.combine.layout import layout_of
-from kernelwright.combine.serving import served_text
+from kernelwright.combine.layout import layout_of, served_text
 from kernelwright.compat import torches_required
 from kernelwright.config.values import public_folder
 from kernelwright.errors import InputError, WrongWheelError

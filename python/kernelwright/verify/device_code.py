@@ -1,4 +1,4 @@
-"""Does every kernel have code for every arch that was asked for, and can each image be reached?"""
+"""Do every kernel have code for every arch that was asked for, and at what size?"""
 
 from __future__ import annotations
 
@@ -7,18 +7,28 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from kernelwright.arch.sets import Arch, Capability
+from kernelwright.binary.demangle import demangle
 from kernelwright.text import size_text
 from kernelwright.verify.gpus import Gpu, known_capabilities
 from kernelwright.verify.inventory import DeviceObject, Inventory, Target, canonical, gfx_in
-from kernelwright.verify.report import Finding, or_passed, some_symbols
-from kernelwright.verify.required_targets import RequiredTargets, Targets
-from kernelwright.verify.verdicts import chosen_image, runs_on
+from kernelwright.verify.report import (
+    Expectations,
+    Finding,
+    Sizes,
+    or_passed,
+    shortened,
+    some_symbols,
+)
+from kernelwright.verify.verdicts import RequiredTargets, Targets, chosen_image, runs_on
 from kernelwright.wheel.contents import Binaries
 
 CHECK, UNREACHABLE = "device-code", "unreachable-images"
 
 _FIRST_MAJOR_THAT_STILL_GROWS = 10
 _FAR_FUTURE = (99, 0)
+SIZE = "size"
+
+_KERNELS_LISTED, _KERNELS_NAMED = 20, 3
 
 
 def check(
@@ -156,7 +166,7 @@ def _served(held: Targets, devices: set[Capability | str]) -> set[str]:
 
 
 def _reached(each: DeviceObject, machine: str) -> set[int]:
-    """Returns the indexes of the images that some present or future GPU would load."""
+    """Return the indexes of the images that some present or future GPU would load."""
     devices: set[Capability | str] = {*known_capabilities(machine), _FAR_FUTURE}
     for _, arch in (part.target for part in each.parts):
         if not isinstance(arch, Arch):
@@ -186,3 +196,30 @@ def _spell(targets: Targets) -> str:
         for word, members in kinds.items()
         if members
     )
+
+
+def measure(file_bytes: int, inventory: Inventory) -> Sizes:
+    return Sizes(
+        file_bytes,
+        {str(target): size for target, size in inventory.bytes_per_target.most_common()},
+        dict(inventory.bytes_per_kernel.most_common(_KERNELS_LISTED)),
+    )
+
+
+def check_size(sizes: Sizes, expect: Expectations) -> list[Finding]:
+    if expect.max_bytes is None:
+        return []
+    actual, limit = size_text(sizes.file), size_text(expect.max_bytes)
+    if sizes.file <= expect.max_bytes:
+        return [Finding(SIZE, "passed", f"It is {actual}, within the budget of {limit}.")]
+    message = (
+        f"It is {actual}, {size_text(sizes.file - expect.max_bytes)} over the budget of {limit}."
+    )
+    if not sizes.per_arch:
+        return [Finding(SIZE, "failed", message)]
+    archs = ", ".join(f"{arch}: {size_text(size)}" for arch, size in sizes.per_arch.items())
+    largest = list(sizes.per_kernel.items())[:_KERNELS_NAMED]
+    kernels = ", ".join(f"{shortened(demangle(name))}: {size_text(n)}" for name, n in largest)
+    message += f" Device code before zipping: {archs}. Largest kernels: {kernels}."
+    advice = "Build for fewer archs, split them into sets, or pass --compress-mode=size to nvcc."
+    return [Finding(SIZE, "failed", message, advice)]

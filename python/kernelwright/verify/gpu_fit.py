@@ -17,8 +17,7 @@ from kernelwright.verify.gpus import (
 )
 from kernelwright.verify.inventory import DeviceObject
 from kernelwright.verify.report import Expectations, Finding, GpuRow, some_symbols
-from kernelwright.verify.required_targets import RequiredTargets
-from kernelwright.verify.verdicts import Obstacle, Verdict, judge
+from kernelwright.verify.verdicts import Obstacle, RequiredTargets, Verdict, judge
 from kernelwright.versions import Release
 from kernelwright.wheel.contents import Binaries
 
@@ -65,7 +64,7 @@ def check(
 
 
 def _without_kernels(contents: Binaries, gpu: Gpu, driver: DriverLevel | None) -> Finding:
-    """Judges a wheel without kernels. If it was declared so, it runs wherever its CUDA does."""
+    """Judge a wheel without kernels. If it was declared so, it runs wherever its CUDA does."""
     record = contents.record
     if record is None or not record.only_calls_cuda or isinstance(gpu.target, str):
         return Finding(CHECK, "failed", f"It has no kernels of its own to run on {gpu}.")
@@ -82,7 +81,7 @@ def _without_kernels(contents: Binaries, gpu: Gpu, driver: DriverLevel | None) -
 
 
 def _foreign_to_arm(contents: Binaries) -> str:
-    """Names the machines that the binaries are for, or nothing if Arm is among them."""
+    """Name the machines that the binaries are for, or nothing if Arm is among them."""
     machines = {elf.machine for elf in contents.binaries.values()}
     return "" if ARM in machines else ", ".join(sorted(machines))
 
@@ -107,7 +106,7 @@ def _is_amds(each: DeviceObject) -> bool:
 
 
 def _of_its_maker(objects: list[DeviceObject], gpu: Gpu) -> list[DeviceObject]:
-    """Returns the objects for this GPU's maker, as a wheel for both loads only those."""
+    """Return the objects for this GPU's maker, as a wheel for both loads only those."""
     return [each for each in objects if _is_amds(each) == isinstance(gpu.target, str)] or objects
 
 

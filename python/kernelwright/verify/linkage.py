@@ -7,9 +7,8 @@ import posixpath
 from packaging.utils import canonicalize_name
 
 from kernelwright.verify.report import Expectations, Finding, Status, or_passed
-from kernelwright.wheel.contents import Binaries, Contents
+from kernelwright.wheel.contents import Binaries, Contents, is_portable, reaches
 from kernelwright.wheel.libraries import matches, nvidia_package, provider_of, stem_of
-from kernelwright.wheel.run_paths import is_portable, reaches
 
 RUN_PATHS, NEEDED, BUNDLED = "run-paths", "needed-libraries", "bundled-libraries"
 
@@ -43,7 +42,7 @@ def check_needed(contents: Contents, expect: Expectations) -> list[Finding]:
     return or_passed(findings, NEEDED, "Every needed library has a provider.")
 
 
-def check_bundled(contents: Contents, expect: Expectations) -> list[Finding]:
+def check_bundled(contents: Contents) -> list[Finding]:
     findings = []
     for member, elf in contents.binaries.items():
         name = posixpath.basename(member)

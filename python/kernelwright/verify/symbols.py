@@ -1,17 +1,20 @@
-"""Will the loader find every symbol, under each torch that the wheel is meant for?"""
+"""Will the loader find every symbol, and to which Python, torch and libstdc++ do they tie it?"""
 
 from __future__ import annotations
 
 import bisect
 import ctypes
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from kernelwright.binary.demangle import demangle
+from kernelwright.binary.elf import texts_among
 from kernelwright.binary.torch_exports import TorchExports, cudart_major
 from kernelwright.verify.report import (
     Finding,
+    SavingNote,
     Status,
     TorchChoice,
     or_passed,
@@ -32,6 +35,16 @@ _FROM_ELSEWHERE = re.compile(
     r"|_|Py|cu|nv|nccl|hip|roc|G?OMP_|omp_|mkl_"
 )
 _WHOLLY_VERSIONED = ("libc", "libm", "libdl", "librt", "libpthread", "libstdc++", "libgcc_s")
+ABI3, PYTHON_AXIS, TORCH_AXIS = "abi3", "python-axis", "torch-axis"
+
+PYTHON_SYMBOL = re.compile(r"_?Py[A-Z_]")
+
+_OWN_PYTHON = re.compile(r"\.cpython-[^/]*\.so$")
+PRIVATE_RUNTIME = "private-libstdc++"
+
+# The type names of classes that only libstdc++ itself defines. Stripping leaves them.
+_TYPE_NAMES = {"NSt6locale5facetE\0": "locales", "St8ios_base\0": "streams"}
+_SHARED_STATE = ("_ZNSt6locale", "_ZNSt8ios_base", "_ZSt4cout", "_ZSt4cerr", "_ZNSo", "_ZNSt5ctype")
 
 
 def check(contents: Binaries, torches: list[TorchChoice]) -> list[Finding]:
@@ -129,7 +142,7 @@ def _runtime(contents: Binaries, torch: TorchExports, is_given: bool) -> list[Fi
 
 
 def _without_provider(contents: Binaries, torches: list[TorchExports]) -> list[Finding]:
-    """Finds symbols that nothing defines, as when a source was left out of the link.
+    """Find symbols that nothing defines, as when a source was left out of the link.
 
     What the system supplies carries a symbol version, and so is passed over.
     """
@@ -167,3 +180,100 @@ def _may_supply(contents: Binaries, library: str) -> bool:
         return stem_of(library) not in _WHOLLY_VERSIONED and not library.startswith("ld")
     is_unread = provider in (None, "cuda", "rocm") and cudart_major(library) is None
     return is_unread and not contents.members_named(library)
+
+
+def check_python(contents: Binaries) -> list[Finding]:
+    used = {
+        member: symbols
+        for member, elf in contents.binaries.items()
+        if not elf.is_program
+        and (symbols := set(filter(PYTHON_SYMBOL.match, contents.foreign_symbols(member))))
+    }
+    claim = contents.abi3_claim
+    if claim:
+        # A module that is named for one Python is not loaded by the others.
+        faults = (
+            found
+            for member, symbols in used.items()
+            if not _OWN_PYTHON.search(member)
+            for found in _against_abi3(member, symbols, claim)
+        )
+        return or_passed(faults, ABI3, "Every Python symbol is in the stable ABI that it claims.")
+    return [_python_axis(used)] if contents.is_for_one_python else []
+
+
+def check_torch(contents: Binaries) -> list[Finding]:
+    if contents.is_torch_itself:
+        return []
+    tying = {name for symbols in contents.tying_symbols.values() for name in symbols}
+    if tying:
+        # Operators are the part that a port has to think about; the rest comes with the headers.
+        named = {name for name in tying if name.startswith("_ZN2at4_ops")} or tying
+        message = (
+            f"{len(tying)} C++ symbols tie it to one torch release, such as {some_symbols(named)}."
+        )
+        advice = "With torch's stable ABI, one wheel would serve every release."
+        return [Finding(TORCH_AXIS, "note", message, advice)]
+    record = contents.record
+    if contents.binaries and (contents.pins_torch or (record and ".torch" in record.label)):
+        use = "only torch's stable ABI" if contents.torch_use == "stable" else "nothing of torch"
+        advice = f'It could drop the torch axis: set torch-abi = "{contents.torch_use}".'
+        return [SavingNote(TORCH_AXIS, "note", f"Its binaries use {use}.", advice)]
+    return []
+
+
+def _against_abi3(member: str, symbols: set[str], claim: Release) -> Iterator[Finding]:
+    added = _stable_abi()
+    if outside := symbols - added.keys():
+        message = f"It claims abi3, but calls {some_symbols(outside)}."
+        advice = "Compile with Py_LIMITED_API and without pybind11, or build for each Python."
+        yield Finding(ABI3, "failed", message, advice, member)
+    if later := {name for name in symbols if added.get(name, claim) > claim}:
+        needed = max(added[name] for name in later)
+        message = f"It claims the abi3 of Python {claim}, but {some_symbols(later)} came later."
+        yield Finding(ABI3, "failed", message, f"Tag it for Python {needed}.", member)
+
+
+def _python_axis(used: dict[str, set[str]]) -> Finding:
+    added, symbols = _stable_abi(), set().union(*used.values())
+    if outside := symbols - added.keys():
+        message = f"{len(outside)} symbols tie it to one Python: {some_symbols(outside)}."
+        return Finding(PYTHON_AXIS, "note", message)
+    advice = (
+        'It could drop the Python axis: build with py_limited_api, and set python-abi = "abi3".'
+    )
+    if not symbols:
+        return SavingNote(PYTHON_AXIS, "note", "Its binaries call nothing of Python.", advice)
+    floor = max(added[name] for name in symbols)
+    message = f"Its Python symbols are all in the stable ABI of {floor}."
+    return SavingNote(PYTHON_AXIS, "note", message, advice)
+
+
+@functools.cache
+def _stable_abi() -> dict[str, Release]:
+    """Map each symbol of Python's stable ABI to the release that added it."""
+    import abi3info  # type: ignore[import-untyped]
+
+    entries = (*abi3info.FUNCTIONS.items(), *abi3info.DATAS.items())
+    return {symbol.name: Release(each.added.major, each.added.minor) for symbol, each in entries}
+
+
+def check_private_runtime(contents: Binaries) -> list[Finding]:
+    findings = []
+    for member, elf in contents.binaries.items():
+        if elf.is_program or stem_of(elf.soname or "") == "libstdc++":
+            continue
+        parts = sorted(_TYPE_NAMES[name] for name in texts_among(elf, _TYPE_NAMES))
+        if not parts:
+            continue
+        mixes = any(name.startswith(_SHARED_STATE) for name in elf.undefined | elf.exported)
+        status: Status = "failed" if mixes else "warning"
+        harm = (
+            "It also shares some of that state with the process's copy, which is known to crash."
+            if mixes
+            else "That is safe only while no stream or locale crosses to another library."
+        )
+        message = f"It has a private copy of libstdc++'s {' and '.join(parts)}. {harm}"
+        advice = "Link libstdc++ dynamically."
+        findings.append(Finding(PRIVATE_RUNTIME, status, message, advice, member))
+    return or_passed(findings, PRIVATE_RUNTIME, "No library has streams or locales of its own.")
