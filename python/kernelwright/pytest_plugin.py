@@ -56,7 +56,7 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Iterator[None]:
-    """Switches the plugin on where it is wanted, once the suite has declared its own options."""
+    """Switch the plugin on where it is wanted, once the suite has declared its own options."""
     is_wanted = _was_named(early_config) or _is_our_project(early_config)
     if is_wanted:
         _hide_option_values(early_config, args)
@@ -88,7 +88,7 @@ def _is_our_project(config: pytest.Config) -> bool:
 
 
 def _hide_option_values(config: pytest.Config, args: list[str]) -> None:
-    """Keeps pytest from taking the FILE of `--gpu-report FILE` for a place to find tests in."""
+    """Keep pytest from taking the FILE of `--gpu-report FILE` for a place to find tests in."""
     paths = config.known_args_namespace.file_or_dir
     for flag, value in itertools.pairwise(args):
         name = flag.removeprefix("--").removeprefix("kernelwright-")
@@ -97,7 +97,7 @@ def _hide_option_values(config: pytest.Config, args: list[str]) -> None:
 
 
 def _free_flags(name: str, parser: pytest.Parser) -> list[str]:
-    """Returns the flags for one of our options. A suite that has the short one keeps it."""
+    """Return the flags for one of our options. A suite that has the short one keeps it."""
     # pytest has no public way to list the options that exist.
     options = [each for group in (parser._anonymous, *parser._groups) for each in group.options]
     dest = name.replace("-", "_")
@@ -294,7 +294,7 @@ def _package_and_folder(text: str) -> tuple[str, Path]:
 
 
 def _stray_modules(wheel_folders: dict[str, Path]) -> dict[str, str]:
-    """Maps each package that has a module from outside its wheel to the first such file."""
+    """Map each package that has a module from outside its wheel to the first such file."""
     strays: dict[str, str] = {}
     for package, folder in wheel_folders.items():
         for name, module in list(sys.modules.items()):

@@ -22,7 +22,7 @@ class Release(NamedTuple):
 
     @classmethod
     def of(cls, version: str) -> Release:
-        """Returns the release that a full version, such as 2.11.0+cu130, belongs to."""
+        """Return the release that a full version, such as 2.11.0+cu130, belongs to."""
         found = re.match(r"(\d+)\.(\d+)", version)
         if not found:
             raise InputError(f"{version!r} is not a version.", "Write it as MAJOR.MINOR.")
@@ -91,7 +91,7 @@ def running_python() -> Release:
 
 
 def abi_tag(python: Release) -> str:
-    """Returns this Python's ABI as wheels and conda spell it, such as cp312 or cp314t."""
+    """Return this Python's ABI as wheels and conda spell it, such as cp312 or cp314t."""
     return "cp" + str(python).replace(".", "")
 
 
@@ -122,6 +122,6 @@ def known_torches() -> dict[Release, TorchFacts]:
 
 
 def cxx_std_of(torch: Release) -> int:
-    """Returns the lowest C++ standard that this torch's headers accept."""
+    """Return the lowest C++ standard that this torch's headers accept."""
     older = [facts.cxx_std for release, facts in known_torches().items() if release <= torch]
     return max(older, default=17)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from kernelwright.config import load_config
-from kernelwright.gpu_testing.results import record_results
+from kernelwright.gpu_testing.run_suites import record_results
 from kernelwright.jit.stamp import read_stamp
 from kernelwright.ownership import ForeignFilesError
 from kernelwright.pipeline.dist import Dist

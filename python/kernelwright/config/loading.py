@@ -115,7 +115,7 @@ def read_toml(path: Path) -> dict[str, Any] | None:
     except UnicodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text: {error}.", "Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}.") from None
+        raise ConfigError(f"{path} is not valid TOML: {error}.", code="bad-toml") from None
 
 
 def _our_table(document: dict[str, Any], origin: str) -> Any:

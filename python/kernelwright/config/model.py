@@ -335,12 +335,12 @@ class Config:
     outside: OutsideSettings | None = None
 
     def all_targets(self) -> list[Target]:
-        """Returns each `torch` with each `cuda`, and then the `targets`."""
+        """Return each `torch` with each `cuda`, and then the `targets`."""
         if not (self.torch or self.cuda):
             return list(self.targets)
         torches, cudas = self.torch or (None,), self.cuda or (None,)
         return [*(Target(cuda, torch) for cuda in cudas for torch in torches), *self.targets]
 
     def arch_request(self, text: str, origin: str, devices: FindDevices = tuple) -> ArchRequest:
-        """Returns a request for the archs in `text`, under this project's `archs` and `ptx`."""
+        """Return a request for the archs in `text`, under this project's `archs` and `ptx`."""
         return ArchRequest(text, origin, devices, self.archs, self.ptx)

@@ -10,7 +10,7 @@ OUR_PREFIX = "KERNELWRIGHT"
 
 
 class Switches(NamedTuple):
-    """Reads a variable under the project's prefix, or else under ours."""
+    """Read a variable under the project's prefix, or else under ours."""
 
     env: Environment
     prefix: str = OUR_PREFIX

@@ -131,7 +131,8 @@ def table(value: Any, origin: str, keys: Collection[str] | None = None) -> dict[
         raise wrong(value, origin, "a table")
     for key in value:
         if keys is not None and key not in keys:
-            raise ConfigError(f"{origin}: unknown key {key!r}.", did_you_mean(key, keys))
+            advice = did_you_mean(key, keys)
+            raise ConfigError(f"{origin}: unknown key {key!r}.", advice, code="unknown-setting")
     return value
 
 
@@ -158,8 +159,7 @@ def cuda(value: Any, origin: str) -> Release:
     return parse_cuda(str(value) if is_number else text(value, origin), origin)
 
 
-@accepts(type="string")
-def torch_version(value: Any, origin: str) -> str:
+def _torch_version(value: Any, origin: str) -> str:
     try:
         version = Version(version_text(value, origin).strip().removeprefix("=="))
     except InvalidVersion:
@@ -179,7 +179,7 @@ def torch_choice(value: Any, origin: str) -> str:
     if wanted in (LATEST, NIGHTLY):
         return wanted
     if is_one_torch(wanted):
-        return torch_version(value, origin)
+        return _torch_version(value, origin)
     try:
         clauses = SpecifierSet(f"=={wanted}" if wanted[0].isdigit() else wanted)
     except InvalidSpecifier:

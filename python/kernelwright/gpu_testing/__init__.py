@@ -1,1 +1,1 @@
-"""Runs a project's tests against each of its wheels, on a real GPU or without one."""
+"""Run a project's tests against each of its wheels, on a real GPU or without one."""

@@ -1,4 +1,4 @@
-"""Makes a wheel's packages come from the wheel, whatever is put on sys.path later.
+"""Make a wheel's packages come from the wheel, whatever is put on sys.path later.
 
 This is never imported under this name. It is copied, as sitecustomize.py, into a folder on the
 tests' PYTHONPATH, and so also holds in xdist's workers and in processes that tests start.
@@ -32,7 +32,7 @@ class WheelFinder:
 
 
 def pytest_addoption() -> None:
-    """Moves our finder back in front of pytest's import hook. pytest calls this on its plugins."""
+    """Move our finder back in front of pytest's import hook. pytest calls this on its plugins."""
     sys.meta_path.sort(key=lambda finder: not isinstance(finder, WheelFinder))
 
 

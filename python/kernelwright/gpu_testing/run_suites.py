@@ -7,14 +7,14 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kernelwright.cell import TorchSource
 from kernelwright.compat import cuda_in_label, is_torch
 from kernelwright.devices import Device, find_gpus
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, KernelwrightError, ToolchainError
-from kernelwright.files import sha256_of
-from kernelwright.gpu_testing.results import RESULTS_NAME, record_results
+from kernelwright.files import locked, read_json, sha256_of, write_json
 from kernelwright.gpu_testing.suite import Suite, Verdict
 from kernelwright.gpu_testing.wheels import (
     find_wheels,
@@ -30,6 +30,9 @@ from kernelwright.reporting import say
 from kernelwright.toolchain.python import Python, describe
 from kernelwright.versions import Release, parse_python
 from kernelwright.wheel.description import Description
+
+RESULTS_NAME = "gpu-tests.json"
+RESULTS_FORMAT = 1
 
 _Verdicts = dict[Description, Verdict]
 
@@ -77,10 +80,11 @@ class WheelTests:
             }
             for wheel, verdict in verdicts.items()
         ]
+        path = self.folder / RESULTS_NAME
         try:
-            record_results(self.folder / RESULTS_NAME, results, set(digests.values()))
+            record_results(path, results, set(digests.values()))
         except (OSError, ForeignFilesError) as error:
-            say(f"The results were not recorded in {self.folder / RESULTS_NAME}: {error}.")
+            say(f"The results were not recorded in {path}: {error}.")
         self._require_passes(verdicts, "pytest's output is above.")
 
     def without_gpu(self) -> None:
@@ -215,3 +219,23 @@ def _require_working_torch(wheel: Description, python: Python) -> None:
             f"torch {torch.version}, for CUDA {torch.cuda}, can't use the GPU.",
             "Check that the driver is new enough for it.",
         )
+
+
+def record_results(path: Path, results: list[dict[str, Any]], wheel_digests: set[str]) -> None:
+    """Add results to the file. Those for another GPU or torch stay if their wheel is unchanged."""
+
+    def setting(entry: dict[str, Any]) -> list[object]:
+        return [entry.get(key) for key in ("sha256", "gpu", "torch")]
+
+    replaced = [setting(entry) for entry in results]
+    with locked(path.with_name(f".{path.name}.lock"), transient=True):  # One run for each GPU.
+        match read_json(path):
+            case {"format": version, "results": [*entries]} if version == RESULTS_FORMAT:
+                stored = [entry for entry in entries if isinstance(entry, dict)]
+            case _ if path.exists():
+                raise ForeignFilesError("it holds something other than this kernelwright's results")
+            case _:
+                stored = []
+        current = [entry for entry in stored if str(entry.get("sha256")) in wheel_digests]
+        kept = [entry for entry in current if setting(entry) not in replaced]
+        write_json(path, {"format": RESULTS_FORMAT, "results": kept + results})

@@ -152,7 +152,7 @@ def _write_console_scripts(site: Path, folder: Path, python: Path) -> None:
 def link_required(
     wheel: Description, site: Path, import_path: Sequence[Path], scratch: Path
 ) -> None:
-    """Lets the run paths of an unpacked wheel reach the libraries of its requirements.
+    """Let the run paths of an unpacked wheel reach the libraries of its requirements.
 
     Links are made only below `scratch`. They add no Python file, so they shadow no package.
     """
@@ -170,7 +170,7 @@ def link_required(
 
 
 def packages_in(site: Path) -> list[str]:
-    """Lists the outermost packages and modules. A namespace package is shared, so it is entered."""
+    """List the outermost packages and modules. A namespace package is shared, so it is entered."""
     found = set()
     for file in site.rglob("*"):
         if file.suffix not in (".py", ".so"):

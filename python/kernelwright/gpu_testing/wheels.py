@@ -28,7 +28,7 @@ class CombinedBuild(Description):
 
 
 def find_wheels(folder: Path) -> list[Description]:
-    """Describes each wheel under `folder`, and a combined one once for each of its builds."""
+    """Describe each wheel under `folder`, and a combined one once for each of its builds."""
     found: list[Description] = []
     for path in sorted(filter(Path.is_file, folder.rglob("*.whl"))):
         with open_wheel(path) as archive:

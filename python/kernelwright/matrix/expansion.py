@@ -71,7 +71,7 @@ class Axes:
 
 
 def configured_archs(config: Config, devices: FindDevices = tuple) -> list[ArchRequest]:
-    """Returns a request for each set in the settings, or else for the default set."""
+    """Return a request for each set in the settings, or else for the default set."""
     if UNNAMED in config.archs or not config.archs:
         return [requested_archs(config, devices)]
     return [config.arch_request(n, f"{config.origin}archs.{n}", devices) for n in config.archs]
@@ -80,7 +80,7 @@ def configured_archs(config: Config, devices: FindDevices = tuple) -> list[ArchR
 def expand(
     axes: Axes, config: Config, project: Path, binding: Binding, devices: FindDevices
 ) -> Matrix:
-    """Makes a cell of each combination on the axes, or gives the reason why it can't be built."""
+    """Make a cell of each combination on the axes, or give the reason why it can't be built."""
     cells: dict[str, Cell] = {}
     dropped: list[Dropped] = []
     notes: list[str] = []
@@ -150,7 +150,7 @@ def _candidates(
 
 
 def _check_selectors(axes: Axes, config: Config, devices: FindDevices) -> None:
-    """Refuses a value that no cell can have, as a misspelt entry would silently do nothing."""
+    """Refuse a value that no cell can have, as a misspelt entry would silently do nothing."""
     for name, selectors in (("exclude", axes.exclude), ("overrides", config.overrides)):
         for index, selector in enumerate(selectors):
             _check_selector(selector, f"{config.origin}{name}[{index}]", axes, config, devices)
@@ -205,7 +205,7 @@ def _values_to_select(axes: Axes, config: Config, selector: Selector) -> dict[st
 
 
 def settings_of(cell: Cell, config: Config, project: Path) -> Config:
-    """Returns the settings, with each entry of `overrides` that picks this cell applied."""
+    """Return the settings, with each entry of `overrides` that picks this cell applied."""
     for entry in config.overrides:
         archs = config.arch_request(cell.arch_name or str(cell.archs), "the cell's archs")
         candidate = _Candidate(Pair(cell.cuda, cell.torch), cell.python, archs)
@@ -240,7 +240,7 @@ def _matches_pair(pair: Pair, selector: Selector) -> bool:
 
 
 def _merged(kept: Cell, other: Cell) -> Cell:
-    """Merges two cells with one id, which make one wheel. The older torch and Python build it."""
+    """Merge two cells with one id, which make one wheel. The older torch and Python build it."""
     other_torch = kept.torch_abi == "tied" and kept.torch != other.torch and kept.backend != "cpu"
     if kept.archs != other.archs or other_torch:
         raise ConfigError(

@@ -35,7 +35,7 @@ class Pair(NamedTuple):
 
 
 def complete(target: Target, project: Path) -> Pair:
-    """Fills in what a target with one exact torch leaves out, from our tables alone."""
+    """Fill in what a target with one exact torch leaves out, from our tables alone."""
     wheel = project / os.path.expanduser(target.torch_wheel) if target.torch_wheel else None
     version = target.torch or (_version_of(wheel) if wheel else usual_torch(target.cuda))
     torch = TorchSource(version, target.torch_index, wheel)
@@ -49,7 +49,7 @@ def complete(target: Target, project: Path) -> Pair:
 
 
 def misfit(pair: Pair, python: Release, stable_abi: Release | None) -> str | None:
-    """Says why this toolkit, torch and Python can't make a cell, if our tables know a reason."""
+    """Say why this toolkit, torch and Python can't make a cell, if our tables know a reason."""
     torch, built_for = pair.torch, _cuda_of(pair.torch)
     facts = known_torches().get(torch.release)
     if pair.problem:
@@ -94,7 +94,7 @@ def _cuda_of(torch: TorchSource) -> Release | None:
 
 
 def usual_torch(cuda: Release | None) -> str:
-    """Returns the torch for a target that names only its CUDA."""
+    """Return the torch for a target that names only its CUDA."""
     usual = {Release.of(each): torch for each, torch in table("pins")["usual_torch"].items()}
     fitting = [each for each in usual if cuda and each.major == cuda.major]
     if not cuda or not fitting:

@@ -56,7 +56,8 @@ class Project:
         root = folder.resolve()
         if not any((root / name).is_file() for name in ("setup.py", "pyproject.toml")):
             problem = "has no setup.py or pyproject.toml" if root.is_dir() else "is not a folder"
-            raise InputError(f"{folder} {problem}.", "Name the folder that holds the project.")
+            advice = "Name the folder that holds the project."
+            raise InputError(f"{folder} {problem}.", advice, code="no-project")
         config = load_config(root, outside)
         if config.kernel_cache is not None:
             return cls(root, *settings_for_cells(root, config))
@@ -168,7 +169,8 @@ def require_cells(matrix: Matrix) -> None:
     """Refuse a matrix without cells, saying why each was dropped."""
     if not matrix.cells:
         reasons = "".join(f"\n  {each.what}: {each.reason}" for each in matrix.dropped)
-        raise ConfigError(f"There is no cell to build.{reasons or ' `exclude` matches them all.'}")
+        reasons = reasons or " `exclude` matches them all."
+        raise ConfigError(f"There is no cell to build.{reasons}", code="no-cells")
 
 
 def _backends(config: Config, overrides: MatrixOverrides) -> Sequence[Backend]:
@@ -227,5 +229,6 @@ def _only(matrix: Matrix, ids: Sequence[str]) -> Matrix:
     known = [cell.id for cell in matrix.cells]
     for each in ids:
         if each not in known:
-            raise InputError(f"There is no cell {each!r}.", did_you_mean(each, known))
+            advice = did_you_mean(each, known)
+            raise InputError(f"There is no cell {each!r}.", advice, code="unknown-cell")
     return Matrix([cell for cell in matrix.cells if cell.id in ids], [], []) if ids else matrix

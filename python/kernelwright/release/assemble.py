@@ -142,9 +142,9 @@ def _self_checks(parts: Parts, source: Source) -> list[CheckedCell]:
 def _source_records(
     cells: Sequence[Cell], wheels: Sequence[BuiltWheel], checks: Sequence[CheckedCell]
 ) -> dict[str, list[Json]]:
-    """Returns how each wheel's sources were compiled, by cell id.
+    """Return how each wheel's sources were compiled, by cell id.
 
-    Raises if a source was compiled the fast way and no self-check covers it.
+    Raise if a source was compiled the fast way and no self-check covers it.
     """
     by_id = {cell.id: cell for cell in cells}
     records, problems = {}, []
@@ -173,7 +173,7 @@ def _self_check_summary(checks: Sequence[CheckedCell]) -> Json:
 
 
 def _gpu_tests(parts: Parts, wheels: Sequence[BuiltWheel], required: bool) -> dict[str, list[Json]]:
-    """Returns the passed GPU tests of each wheel, and raises if any failed.
+    """Return the passed GPU tests of each wheel, and raise if any failed.
 
     The key is the wheel's SHA-256, so that a result counts only for the bytes that were tested.
     """

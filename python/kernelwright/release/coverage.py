@@ -26,7 +26,7 @@ _RANDOM_FOLDER = re.compile(
 
 
 def compile_modes(compiles: Iterable[Compile], names: PrefixMap) -> dict[str, str]:
-    """Returns how each source was compiled, by a name that is the same on every machine."""
+    """Return how each source was compiled, by a name that is the same on every machine."""
     modes: dict[str, str] = {}
     for event in compiles:
         if event.status:
@@ -41,7 +41,7 @@ def compile_modes(compiles: Iterable[Compile], names: PrefixMap) -> dict[str, st
 
 
 def setting_of(cell: Cell) -> str:
-    """Returns a name that cells share if they differ only in Python and archs.
+    """Return a name that cells share if they differ only in Python and archs.
 
     One self-check serves all the cells of one such name.
     """
@@ -52,7 +52,7 @@ def setting_of(cell: Cell) -> str:
 
 
 def archs_to_try(cell: Cell) -> Iterator[ArchSet]:
-    """Yields the arch sets to self-check a cell with: its newest arch, its oldest, then all.
+    """Yield the arch sets to self-check a cell with: its newest arch, its oldest, then all.
 
     One arch is quickest, but some sources are compiled only for some archs.
     """
@@ -61,14 +61,14 @@ def archs_to_try(cell: Cell) -> Iterator[ArchSet]:
 
 
 def unchecked_sources(cell: Cell, built: BuiltWheel, checks: Sequence[CheckedCell]) -> list[str]:
-    """Returns the sources of a wheel that still need the self-check."""
+    """Return the sources of a wheel that still need the self-check."""
     return [each["file"] for each in source_records(cell, built, checks) if each["how"] == FAST]
 
 
 def source_records(
     cell: Cell, built: BuiltWheel, checks: Sequence[CheckedCell]
 ) -> list[dict[str, Any]]:
-    """Says for each source of a wheel whether it is plain, or where it was checked."""
+    """Say for each source of a wheel whether it is plain, or where it was checked."""
     torch = built.record["torch"]
     usable = [each for each in checks if (each.setting, each.torch) == (setting_of(cell), torch)]
     records = []

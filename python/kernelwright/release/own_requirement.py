@@ -70,7 +70,7 @@ def require_buildable(root: Path) -> None:
 
 
 def _script_that_imports_us(root: Path) -> Path | None:
-    """Returns setup.py, or a module of the project's that it leads to, if that needs us."""
+    """Return setup.py, or a module of the project's that it leads to, if that needs us."""
     scripts = [root / "setup.py"]
     for script in scripts:  # The list grows as modules are found.
         for module in _needed_modules(script):
@@ -84,7 +84,7 @@ def _script_that_imports_us(root: Path) -> Path | None:
 
 
 def _needed_modules(script: Path) -> list[str]:
-    """Returns what a script imports by its full name, but for imports that have a fallback."""
+    """Return what a script imports by its full name, but for imports that have a fallback."""
     nodes = read_setup_script(script).nodes
     optional: set[ast.AST] = set()
     for node in nodes:

@@ -20,7 +20,7 @@ from packaging.version import Version
 from kernelwright.cell import Cell
 from kernelwright.errors import InputError, KernelwrightError
 from kernelwright.files import read_json, sha256_of, write_if_changed, write_json
-from kernelwright.gpu_testing.results import RESULTS_NAME
+from kernelwright.gpu_testing.run_suites import RESULTS_NAME
 from kernelwright.ownership import FolderKind, ForeignFilesError, files_in
 from kernelwright.project.combined_wheels import Combination
 
@@ -189,7 +189,7 @@ class Parts:
         return combined if is_current else None
 
     def self_checks(self, source: Source) -> dict[Path, SelfCheck]:
-        """Returns the self-checks that passed on this sdist."""
+        """Return the self-checks that passed on this sdist."""
         checks = {}
         for path in sorted(self.wheels.glob("self-check*.json")):
             check = load(SelfCheck, path)
@@ -209,7 +209,7 @@ def save(path: Path, part: Source | BuiltWheel | SelfCheck) -> None:
 
 
 def load(kind: type[T], path: Path) -> T | None:
-    """Returns a part that `save` wrote, or None if it is missing, damaged or of another format."""
+    """Return a part that `save` wrote, or None if it is missing, damaged or of another format."""
     match read_json(path):
         case {"format": version, **fields} if version == PARTS_FORMAT:
             try:
@@ -230,7 +230,7 @@ def require_replaceable(out: Path) -> None:
 
 
 def _foreign_in_release(folder: Path) -> list[str]:
-    """Returns the files that no release in this folder lists with their present content."""
+    """Return the files that no release in this folder lists with their present content."""
     names = _files_but_our_gitignore(folder)
     manifest = _stored(folder / RELEASE_NAME, "commit", "self_check", "wheels", "pypi")
     if not manifest:
@@ -274,7 +274,7 @@ def _is_wheels_folder(folder: Path) -> bool:
 
 
 def _stored(path: Path, *keys: str) -> dict[str, Any]:
-    """Returns the content of a JSON file of ours that has these keys, or else nothing."""
+    """Return the content of a JSON file of ours that has these keys, or else nothing."""
     value = read_json(path) if path.is_file() else None
     return value if isinstance(value, dict) and {"format", *keys} <= value.keys() else {}
 

@@ -60,7 +60,7 @@ def bill_of_materials(wheel: Path, built: BuiltWheel, source: Source) -> dict[st
 
 
 def _binaries(archive: Archive) -> list[Component]:
-    """Returns a component for each ELF file in the wheel, the project's own or bundled."""
+    """Return a component for each ELF file in the wheel, the project's own or bundled."""
     found = []
     for name in sorted(filter(archive.is_elf, archive.members)):
         hasher = hashlib.sha256()
@@ -72,7 +72,7 @@ def _binaries(archive: Archive) -> list[Component]:
 
 
 def _requirements(archive: Archive) -> list[Component]:
-    """Returns a component for each requirement, with no version: the installer chooses that."""
+    """Return a component for each requirement, with no version: the installer chooses that."""
     requirements = {str(each): each for each in Description(archive).requirements}
     return [
         {

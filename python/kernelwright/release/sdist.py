@@ -42,7 +42,7 @@ class Commit(NamedTuple):
     earlier_tags: Sequence[str]
 
     def tag_for(self, version: Version) -> str:
-        """Returns this commit's tag for `version`, or raises InputError if it has none."""
+        """Return this commit's tag for `version`, or raise InputError if it has none."""
         if found := [tag for tag in self.tags if _is_tag_of(tag, version)]:
             return found[0]
         has = f"is tagged {', '.join(self.tags)}" if self.tags else "has no tag"
@@ -53,7 +53,7 @@ class Commit(NamedTuple):
         )
 
     def nightly(self, version: Version) -> Version:
-        """Returns a version that names this commit, and sorts between the releases around it."""
+        """Return a version that names this commit, and sorts between the releases around it."""
         if version.is_devrelease and self.sha[:7] in (version.local or ""):
             return version  # the project's own scheme did that
         stem = re.sub(r"\.dev\d+$", "", version.public)

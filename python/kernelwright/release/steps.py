@@ -81,7 +81,7 @@ class Steps:
         sdist.make_sdist(run, self.cells[0], sources, commit, self.parts.source, nightly=nightly)
 
     def source(self) -> Source:
-        """Returns the sdist among the parts, and raises if it is of another commit.
+        """Return the sdist among the parts, and raise if it is of another commit.
 
         The matrix is read from the checkout, so the two must agree.
         """
@@ -285,7 +285,7 @@ class Steps:
 
 
 def groups_of(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
-    """Returns the cells grouped by toolkit and arch set, under names such as cu130-default.
+    """Return the cells grouped by toolkit and arch set, under names such as cu130-default.
 
     The cells of a group have the same kernels, whatever their torch and Python. CI gives each
     group one machine, which compiles them once.
@@ -300,7 +300,7 @@ def groups_of(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
 
 
 def cells_of_group(name: str, cells: Sequence[Cell]) -> list[Cell]:
-    """Returns the cells of a group, or of one toolkit and torch, such as cu130-torch2.11."""
+    """Return the cells of a group, or of one toolkit and torch, such as cu130-torch2.11."""
     groups = groups_of(cells)
     if name in groups:
         return groups[name]
@@ -313,7 +313,7 @@ def cells_of_group(name: str, cells: Sequence[Cell]) -> list[Cell]:
 
 
 def torch_by_torch(cells: Sequence[Cell]) -> list[list[Cell]]:
-    """Returns the cells in batches with one torch each, so that a disk need hold only one."""
+    """Return the cells in batches with one torch each, so that a disk need hold only one."""
     batches: dict[TorchSource, list[Cell]] = {}
     for cell in cells:
         batches.setdefault(cell.torch, []).append(cell)

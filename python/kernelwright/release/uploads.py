@@ -40,7 +40,7 @@ def check_file_count(wheels: int, env: Environment) -> None:
 
 
 def pypi_cells(config: Config, cells: Sequence[Cell]) -> set[str]:
-    """Returns the ids of the cells that `pypi-cell` names: one cell, or all of one channel."""
+    """Return the ids of the cells that `pypi-cell` names: one cell, or all of one channel."""
     if config.pypi_cell is None:
         return set()
     chosen = {cell.id for cell in cells if config.pypi_cell in (cell.id, cell.label)}
@@ -56,7 +56,7 @@ def pypi_cells(config: Config, cells: Sequence[Cell]) -> set[str]:
 def choose_for_pypi(
     combined: Sequence[Path], of_one_cell: Sequence[Path], config: Config
 ) -> tuple[list[Path], list[str]]:
-    """Returns the wheels for PyPI, and what the maintainer should know about that choice.
+    """Return the wheels for PyPI, and what the maintainer should know about that choice.
 
     Those that `pypi-cell` names are taken only if there is no combined wheel within the limit.
     """
@@ -121,7 +121,7 @@ def copy_for_pypi(file: Path, folder: Path, config: Config, env: Environment) ->
 
 
 def _refused_in(wheel: Path) -> str | None:
-    """Returns what PyPI would object to in a wheel's tags or requirements, or None."""
+    """Return what PyPI would object to in a wheel's tags or requirements, or None."""
     described = describe_wheel(wheel)
     platforms = [tag.platform for tag in described.tags if tag.platform.startswith("linux_")]
     if platforms:

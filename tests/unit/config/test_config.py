@@ -67,6 +67,16 @@ def test_settings_under_another_spelling_are_named(read, name, text):
     assert name in refusal.value.message
 
 
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [("pyhton = 1", "unknown-setting"), ("python = ", "bad-toml"), ("fast = 1", "bad-setting")],
+)
+def test_each_kind_of_mistake_has_its_code(read, text, code):
+    with pytest.raises(InputError) as refusal:
+        read(text)
+    assert refusal.value.code == code
+
+
 def test_settings_in_both_files_are_refused(read):
     read(SAMPLE)
     with pytest.raises(InputError, match="Keep one of the two"):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kernelwright.builder.compile_commands import write_compile_commands
-from kernelwright.gpu_testing.results import record_results
+from kernelwright.gpu_testing.run_suites import record_results
 from kernelwright.ownership import ForeignFilesError
 
 

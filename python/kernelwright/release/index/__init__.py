@@ -45,12 +45,7 @@ def add_to_index(
     """
     base_url = base_url and public_folder(base_url, "--base-url")
     new = [_read(dist / name, sha256, base_url) for name, sha256 in _verified(dist).items()]
-    try:  # A folder that is refused must not get a lock file either.
-        _listing_with(new, out, replace)
-    except InputError:
-        if not (out / _LOCK_NAME).exists():  # With one, another run may be halfway through.
-            raise
-    with locked(out / _LOCK_NAME):
+    with locked(out / _LOCK_NAME, transient=True):
         entries, pages, written = _listing_with(new, out, replace)
         # Files come before the pages that link to them, as the folder may be served meanwhile.
         for wheel, entry, metadata in new:
@@ -134,7 +129,7 @@ def _verified(dist: Path) -> dict[str, str]:
 
 
 def _build_digests(dist: Dist) -> dict[str, str]:
-    """Returns the SHA-256 of each wheel of a build, by path.
+    """Return the SHA-256 of each wheel of a build, by path.
 
     A wheel that was built from earlier sources is left out, with a notice.
     """
@@ -150,7 +145,7 @@ def _build_digests(dist: Dist) -> dict[str, str]:
 
 
 def _release_digests(dist: Path) -> dict[str, str]:
-    """Returns the SHA-256 of each wheel in release.json, or nothing if there is no such file."""
+    """Return the SHA-256 of each wheel in release.json, or nothing if there is no such file."""
     path = dist / RELEASE_NAME
     if not path.exists():
         return {}

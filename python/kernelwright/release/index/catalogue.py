@@ -105,7 +105,7 @@ def read_catalogue(index: Path) -> tuple[list[ListedWheel], dict[str, str]]:
 
 
 def _page_of_an_index(folder: Path) -> Path | None:
-    """Returns the relative path of a top page or a channel's page, if the folder has one."""
+    """Return the relative path of a top page or a channel's page, if the folder has one."""
     pages = [folder / "index.html"]
     for channel in ("cu[0-9]*", "rocm[0-9]*", "cpu", "cpu.*"):
         pages += sorted(folder.glob(f"{channel}/index.html"))

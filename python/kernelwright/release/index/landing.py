@@ -36,7 +36,7 @@ def landing_page(entries: Sequence[ListedWheel]) -> str:
 
 
 def choices(entries: Sequence[ListedWheel]) -> dict[str, Any]:
-    """Returns the page's data: what a visitor can choose, and which choices each wheel fits.
+    """Return the page's data: what a visitor can choose, and which choices each wheel fits.
 
     The wheels are listed newest first.
     """
@@ -76,7 +76,7 @@ def _identity(entry: ListedWheel) -> dict[str, Any]:
 
 
 def _gpus(entries: Sequence[ListedWheel]) -> list[tuple[Release, str]]:
-    """Returns each known or built-for compute capability, with the names of some of its cards."""
+    """Return each known or built-for compute capability, with the names of some of its cards."""
     named = {Release.of(gpu): _examples(names) for gpu, names in table("gpus")["nvidia"].items()}
     built = (arch for each in entries for arch in ArchSet.from_canonical(each.archs).archs)
     return sorted(({Release(*arch.capability): "" for arch in built} | named).items())
@@ -101,7 +101,7 @@ def _accepts(entry: ListedWheel, torch: Release) -> bool:
 
 
 def _fit(entry: ListedWheel, gpu: Release) -> str | None:
-    """Returns how the wheel runs on a GPU: "native", "ptx" or "cpu", or None if it doesn't."""
+    """Return how the wheel runs on a GPU: "native", "ptx" or "cpu", or None if it doesn't."""
     archs = ArchSet.from_canonical(entry.archs)
     if _is_cpu(entry):
         return "cpu"
@@ -115,7 +115,7 @@ def _is_cpu(entry: ListedWheel) -> bool:
 
 
 def _pythons(entries: Sequence[ListedWheel], variant: ListedWheel) -> list[str]:
-    """Returns the Pythons that have a wheel of this project and version, in words."""
+    """Return the Pythons that have a wheel of this project and version, in words."""
     tags = {
         tag
         for each in entries
@@ -131,7 +131,7 @@ def _pythons(entries: Sequence[ListedWheel], variant: ListedWheel) -> list[str]:
 
 
 def _combined_section(entries: Sequence[ListedWheel]) -> str:
-    """Returns the top of the page: each project's newest release that needs no choice."""
+    """Return the top of the page: each project's newest release that needs no choice."""
     at_the_root = [each for each in entries if each.is_at_the_root]
     at_the_root.sort(key=lambda each: (not each.version.is_prerelease, each.version))
     parts = []
@@ -149,7 +149,7 @@ def _combined_section(entries: Sequence[ListedWheel]) -> str:
 
 
 def _channel_rows(entries: Sequence[ListedWheel]) -> str:
-    """Returns an HTML table row for each channel, which describes its newest wheel."""
+    """Return an HTML table row for each channel, which describes its newest wheel."""
     newest = {each.channel: each for each in sorted(entries, key=lambda each: each.version)}
     rows = []
     for channel, each in sorted(newest.items()):
