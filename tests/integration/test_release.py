@@ -175,6 +175,24 @@ def test_an_incomplete_set_leaves_the_last_release_alone(root, cli, change, mess
     subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=root / "release", check=True)
 
 
+def test_an_index_in_the_checkout_does_not_stop_the_next_release(root, cli):
+    cli("index", "release", "--out", "site", cwd=root)
+    cli("release", "--step", "sdist", "--step", "assemble", cwd=root)
+
+
+def test_an_ignored_header_that_the_build_would_take_stops_it(root, cli):
+    (root / ".git/info/exclude").write_text("tune.h\nnotes.txt\n")
+    (root / "notes.txt").touch()
+    (root / "csrc/origin.cpp").write_text(
+        '#if __has_include("tune.h")\n#include "tune.h"\n#endif\n'
+    )
+    git(root, "commit -am Tune", "tag -f v1.0")
+    (root / "csrc/tune.h").write_text("#define TILE 128\n")
+    error = cli("release", root, "--step", "sdist", status=2).stderr
+    assert "Error code: ignored-files" in error
+    assert "csrc/tune.h" in error and "notes.txt" not in error
+
+
 def test_parts_of_another_commit_are_refused(root, cli):
     git(root, "commit --allow-empty -m More")
     assert "Error code: other-commit" in cli("release", root, "--step", "build", status=2).stderr

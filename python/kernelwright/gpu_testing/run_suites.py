@@ -24,6 +24,8 @@ from kernelwright.gpu_testing.wheels import (
     title_of,
 )
 from kernelwright.ownership import ForeignFilesError
+from kernelwright.pipeline.dist import Dist
+from kernelwright.project.combined_wheels import CHANNEL
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
 from kernelwright.provision.home.in_use import using_installs
 from kernelwright.reporting import say
@@ -125,7 +127,7 @@ class WheelTests:
         suite = Suite(self.project.root, arguments, device, env)
         verdicts, left_out = {}, []
         for wheel in wheels:
-            misfit = self._why_not_current(wheel.path) or misfit_of(wheel)
+            misfit = self._why_not_current(wheel) or misfit_of(wheel)
             if system and not misfit:
                 misfit = system_misfit(wheel, system.torch)
             if misfit:
@@ -142,7 +144,18 @@ class WheelTests:
             say(line)
         return verdicts
 
-    def _why_not_current(self, wheel: Path) -> str | None:
+    def _why_not_current(self, wheel: Description) -> str | None:
+        """Return why the manifest of the build that made a wheel rules it out, if there is one."""
+        channel = wheel.path.absolute().parent
+        if not (wheel.record and channel.name.startswith((wheel.record.label, CHANNEL))):
+            return None
+        dist, path = Dist(channel.parent, self.project.root), f"{channel.name}/{wheel.path.name}"
+        if path in dist.outdated():
+            return "it is of earlier sources, or its cell has failed since"
+        # If no wheel is listed as this project's, the folder was copied from elsewhere.
+        own = {each.path for each in (*dist.entries().values(), *dist.combined().values())}
+        if own and path not in own:
+            return "the manifest doesn't list it as this project's"
         return None
 
     @using_installs()

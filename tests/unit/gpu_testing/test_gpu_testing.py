@@ -21,12 +21,14 @@ from kernelwright.files import read_json
 from kernelwright.gpu_testing import run_suites
 from kernelwright.gpu_testing.suite import packages_in
 from kernelwright.gpu_testing.wheels import find_wheels, machine_misfit, system_misfit
+from kernelwright.pipeline.dist import Dist
 from kernelwright.project.planning import Project
 from kernelwright.record import BuildRecord
 from kernelwright.reporting import reporting_to
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
+from kernelwright.wheel.description import describe_wheel
 
 H100 = Device(0, "H100", (9, 0))
 DRIVER = Driver(Release(13, 0), "580.1")
@@ -159,6 +161,34 @@ def test_results_from_other_gpus_stay_while_their_wheel_does(gate, project):
         ("A100", None),
         ("H100", True),
     ]
+
+
+def publish(dist, wheel, sources):
+    dist.note_sources({".": sources})
+    dist.publish(wheel, describe_wheel(wheel).record, "9.0", sources)
+
+
+@pytest.mark.parametrize(("gpu", "folder"), [(True, "dist"), (False, "dist/cu130")])
+def test_a_wheel_that_is_not_current_is_never_passed(gate, project, tmp_path, gpu, folder):
+    dist = Dist(project / "dist", project)
+    publish(dist, make_wheel(tmp_path), "first")
+    dist.note_sources({".": "second"})
+    with failing("no-wheel-fits"):
+        gate(gpu=gpu, folder=folder)
+    dist.note_sources({".": "first"})
+    dist.note_failure("cu130")
+    with failing("no-wheel-fits"):
+        gate(gpu=gpu, folder=folder)
+
+
+def test_another_projects_wheel_is_left_out_unless_the_folder_was_copied(gate, project, tmp_path):
+    theirs = make_wheel(tmp_path, "cu128").rename(tmp_path / "other-1.0+cu128-py3-none-any.whl")
+    publish(Dist(project / "dist", tmp_path / "other"), theirs, "theirs")
+    assert [each["wheel"] for each in gate()] == [theirs.name]
+    (project / "dist/gpu-tests.json").unlink()
+    ours = make_wheel(tmp_path)
+    publish(Dist(project / "dist", project), ours, "ours")
+    assert [each["wheel"] for each in gate()] == [ours.name]
 
 
 def test_passes_where_results_cannot_be_written(gate, project, said):

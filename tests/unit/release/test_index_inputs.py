@@ -62,11 +62,19 @@ def test_the_wheel_of_a_renamed_arch_set_is_left_out(
     assert old.exists()
 
 
+def test_the_last_good_wheel_of_a_failed_cell_is_left_out(build, tmp_path):
+    kept = build("cu128", "same")
+    build("cu130", "same")
+    Dist(tmp_path / "dist").note_failure("cu128")
+    assert index(tmp_path) == 0
+    assert (channels(tmp_path), kept.exists()) == (["cu130"], True)
+
+
 def test_nothing_is_published_if_the_present_sources_gave_no_wheel(build, tmp_path, capsys):
     build("cu130.old", "buggy")
     Dist(tmp_path / "dist").note_sources({".": "fixed"})
     assert index(tmp_path) == 1
-    assert "earlier sources" in capsys.readouterr().err
+    assert "Error code: outdated-wheels" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("page", ["cu130/index.html", "cu118/index.html", "cu130/ops/index.json"])

@@ -131,16 +131,18 @@ def _verified(dist: Path) -> dict[str, str]:
 def _build_digests(dist: Dist) -> dict[str, str]:
     """Return the SHA-256 of each wheel of a build, by path.
 
-    A wheel that was built from earlier sources is left out, with a notice.
+    A wheel of earlier sources, or whose cell has failed since, is left out with a notice.
     """
     digests = {entry.path: entry.sha256 for entry in dist.wheels() if not entry.outdated}
     outdated = sorted(dist.outdated())
     if outdated and not digests:
         raise WrongWheelError(
-            f"Every wheel in {dist.folder} was built from earlier sources.", "Build them again."
+            f"Every wheel in {dist.folder} is of earlier sources, or its cell has failed since.",
+            "Build them again.",
+            code="outdated-wheels",
         )
     for path in outdated:
-        to_stderr(f"Left out {path}, which was built from earlier sources.")
+        to_stderr(f"Left out {path}: it is of earlier sources, or its cell has failed since.")
     return digests
 
 
