@@ -91,6 +91,7 @@ def test_the_release_has_all_its_files(released_once, cli, tmp_path):
 def test_the_self_check_compared_the_kernels(released_once):
     log = released_once / "build/release/work/self-check/dist/logs/cu130-default.log"
     assert "2 kernels and" in log.read_text()
+    assert "Checked csrc/kernel.cu" in log.read_text()
 
 
 def test_a_cold_build_in_another_folder_gives_the_same_bytes(released_once, cli, tmp_path):

@@ -25,10 +25,9 @@ from kernelwright.release.parts import (
     require_replaceable,
 )
 from kernelwright.release.sbom import bill_of_materials
-from kernelwright.release.sdist import some_of
 from kernelwright.release.steps import Steps
 from kernelwright.reporting import say
-from kernelwright.text import size_text, table_text
+from kernelwright.text import size_text, some_of, table_text
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
 
@@ -152,9 +151,8 @@ def _source_records(
         cell = by_id[built.cell]
         records[built.cell] = coverage.source_records(cell, built, checks)
         if missing := coverage.unchecked_sources(cell, built, checks):
-            problems.append(
-                f"  {built.cell}, under torch {built.record['torch']}: {some_of(missing)}"
-            )
+            torch = built.record["torch"]
+            problems.append(f"  {built.cell}, under torch {torch}: {some_of(missing, 5)}")
     if problems:
         heading = "These sources were neither compiled plain nor checked against the plain compile:"
         raise IncompleteError(

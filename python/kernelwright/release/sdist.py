@@ -22,14 +22,15 @@ from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.git import git as run_git
 from kernelwright.project.checkout.snapshot import Snapshot
+from kernelwright.project.companions import project_of
 from kernelwright.project.planning import Project
 from kernelwright.provision.pins import LOCK_NAME
 from kernelwright.release.parts import IGNORE_ALL, SOURCE_FOLDER, Source, save
 from kernelwright.reporting import say
+from kernelwright.text import some_of
 from kernelwright.wheel import source_archive
 from kernelwright.wheel.source_archive import Files
 
-_SHOWN = 10
 _TAIL_LINES = 25
 
 
@@ -88,7 +89,7 @@ def clean_commit(sources: Snapshot, env: Environment) -> Commit:
     ]
     if changed:
         raise InputError(
-            f"A release needs a clean tree. Not committed: {some_of(changed)}.",
+            f"A release needs a clean tree. Not committed: {some_of(changed, 10)}.",
             "Commit these, remove them, or have git ignore them.",
             code="uncommitted-files",
         )
@@ -97,7 +98,7 @@ def clean_commit(sources: Snapshot, env: Environment) -> Commit:
 
 
 def make_sdist(
-    run: Run, cell: Cell, sources: Snapshot, commit: Commit, out: Path, *, nightly: bool
+    run: Run, cells: Sequence[Cell], sources: Snapshot, commit: Commit, out: Path, *, nightly: bool
 ) -> None:
     """Build the sdist in a cell, as a setup.py may need torch, and put it into the folder `out`."""
     if not (nightly or commit.tags):  # This shows before anything is downloaded.
@@ -106,21 +107,22 @@ def make_sdist(
             "Tag it with the project's version, such as v1.2.0, or pass --nightly.",
             code="wrong-tag",
         )
-    run.require_committed(cell)
-    with run.entering(cell, with_ignored=False) as space:
+    # Companions, backends and arch sets may each have sources of their own.
+    kinds = {(project_of(cell, run.project).root, cell.archs): cell for cell in reversed(cells)}
+    for cell in kinds.values():
+        run.require_committed(cell)
+    with run.entering(cells[0], with_ignored=False) as space:
         built = _run_backend(space, run.project)
         files = source_archive.read(built)
     metadata = email.message_from_bytes(files.get("PKG-INFO", (b"",))[0])
     try:
-        name, version = (
-            canonicalize_name(metadata["Name"] or ""),
-            Version(metadata["Version"] or ""),
-        )
+        version = Version(metadata["Version"] or "")
     except InvalidVersion:
         raise BuildError("The sdist's PKG-INFO names no valid version.") from None
+    name = canonicalize_name(metadata["Name"] or "")
     tag = None if nightly else commit.tag_for(version)
     if added := _left_out(files, run.project, sources):
-        say(f"Added to the sdist: {some_of(list(added))}")
+        say(f"Added to the sdist: {some_of(added, 5)}")
     released = str(commit.nightly(version) if nightly else version)
     with SOURCE_FOLDER.replacing(out) as folder:
         write_atomically(folder / ".gitignore", IGNORE_ALL)
@@ -129,11 +131,6 @@ def make_sdist(
         source = Source(name, released, commit.sha, commit.moment, tag, built.name, sha256)
         save(folder / "source.json", source)
     say(f"Built {out / built.name}, for {name} {released}")
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN} more" if names[_SHOWN:] else ""
-    return ", ".join(names[:_SHOWN]) + more
 
 
 def _run_backend(space: Workspace, project: Project) -> Path:

@@ -78,7 +78,7 @@ class Steps:
         sources = self._snapshot()
         commit = sdist.clean_commit(sources, self.env)
         run = Run(self.project, Dist(self.parts.work), self.env_at(commit.moment))
-        sdist.make_sdist(run, self.cells[0], sources, commit, self.parts.source, nightly=nightly)
+        sdist.make_sdist(run, self.cells, sources, commit, self.parts.source, nightly=nightly)
 
     def source(self) -> Source:
         """Return the sdist among the parts, and raise if it is of another commit.
