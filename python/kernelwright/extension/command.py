@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
 from setuptools.command.build_ext import build_ext
 
+from kernelwright.compat import torches_that_load
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, did_you_mean, reported
 from kernelwright.extension.building import Built, Destination, build_all
 from kernelwright.extension.declare import Declared, one_for_each_binary
-from kernelwright.extension.torch_check import add_torch_checks, has_torch_checks
+from kernelwright.files import write_atomically
 from kernelwright.launcher.settings import CELL_VARIABLE
 from kernelwright.ownership import is_inside, remove_recognised
+from kernelwright.wheel.archive import file_member
+from kernelwright.wheel.guard import CHECK, Build, guard_members
 
 _OPTIONS = ("use_ninja", "no_python_abi_suffix")
 
@@ -77,17 +81,35 @@ class BuildExtension(build_ext):
     def _add_torch_checks(self, built: Built, env: Environment) -> None:
         """Make a wheel that is built outside a cell check its torch when it is imported.
 
-        A cell adds that check itself, when it stamps the wheel.
+        Its name and metadata don't tell its torch, so pip's cache serves it to any environment. A
+        cell adds that check itself, when it stamps the wheel.
         """
         makes_wheel = "bdist_wheel" in getattr(self.distribution, "commands", ())
-        top = Path(self.build_lib)
-        if self.inplace or not makes_wheel or built.torch is None:
+        top, torch = Path(self.build_lib), built.torch
+        if self.inplace or not makes_wheel or torch is None or not built.torch_libraries:
             return
-        if env.get(CELL_VARIABLE) and not has_torch_checks(top):
+        # Checks that an earlier build left in this folder must not outlive its binaries.
+        if env.get(CELL_VARIABLE) and not any(top.rglob(f"{CHECK}*.py")):
             return
-        files = {self._destination(each.name).file: each for each in built.torch_libraries}
         name, version = self.distribution.get_name(), self.distribution.get_version()
-        add_torch_checks(top, files, built.torch, name, version)
+        binaries = {}
+        for library in built.torch_libraries:
+            torches = torches_that_load(torch.version, library.stable_abi)
+            build = Build(version, str(torches), "", "", "", torch.version)
+            if not library.stable_abi:
+                needs = f"CUDA {torch.cuda.major}" if library.cuda and torch.cuda else ""
+                build = build._replace(needs=needs, cxx11_abi=torch.cxx11_abi)
+            binaries[os.path.relpath(self._destination(library.name).file, top)] = build
+        for init in top.rglob("__init__.py"):
+            # A build folder of version 0.1 may hold a package that would hide the extension.
+            remove_recognised(init, lambda file: f"{CHECK}.load_ext".encode() in file.read_bytes())
+        inits = {str(file.relative_to(top)): file_member(file) for file in top.rglob("__init__.py")}
+        for member, content in guard_members(inits, name, build, binaries).items():
+            before = (top / member).stat() if member in inits else None
+            write_atomically(top / member, content.read())
+            if before:
+                # setuptools copies the project's file again only if that is newer than this one.
+                os.utime(top / member, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def _is_left_over(self, file: Path) -> bool:
         """Whether this is a binary in setuptools' own build folder, and not in the sources."""
