@@ -16,7 +16,7 @@ import pytest
 
 from kernelwright.environment import Environment
 from kernelwright.matrix import torch_builds
-from kernelwright.provision.torch import listing
+from kernelwright.provision.torch import choice
 from kernelwright.versions import abi_tag, running_python
 
 
@@ -28,6 +28,7 @@ class StandIn(http.server.ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.requests = {}, []
         self.login, self.failures, self.serves_ranges = None, 0, True
+        self.missing_status = 404
 
     def publish(self, channel, name, version, files=(), *, tag="py3-none-any", needs=(), size=0):
         info = f"{name.replace('-', '_')}-{version}"
@@ -73,7 +74,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if token and self.headers["Authorization"] != token:
             return self.answer(401)
         if content is None:
-            return self.answer(404)
+            return self.answer(server.missing_status)
         if server.failures:
             server.failures -= 1
             return self.answer(503)
@@ -105,7 +106,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def stand_in():
-    listing._read_page.cache_clear()  # An earlier test may have had this port.
+    choice.ask_index.cache_clear()  # An earlier test may have had this port.
     with StandIn() as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         server.publish("simple", "numpy", "2.0")
@@ -121,6 +122,7 @@ def env_with(stand_in, tmp_path):
         own = {
             "PATH": os.environ["PATH"],
             "HOME": str(tmp_path / "user"),
+            "PIP_CONFIG_FILE": os.devnull,
             "KERNELWRIGHT_HOME": str(tmp_path / "home"),
             "UV_DEFAULT_INDEX": f"{stand_in.url}/simple",
             "KERNELWRIGHT_TORCH_INDEX": f"{stand_in.url}/whl",

@@ -10,7 +10,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -184,6 +184,21 @@ def remove_recognised(path: Path, recognise: Callable[[Path], bool]) -> bool:
     except OSError:
         return False
     return True
+
+
+def move_to_free_place(path: Path, place: Path) -> None:
+    """Move a file or link. It replaces nothing, so no data is lost."""
+    if os.path.lexists(place):
+        raise FileExistsError(f"{place} is in the way")
+    place.parent.mkdir(parents=True, exist_ok=True)
+    shutil.move(path, place)
+
+
+def remove_if_empty(folders: Iterable[Path]) -> None:
+    """Delete each of these folders that holds nothing, the innermost first."""
+    for folder in sorted(folders, reverse=True):
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 def files_in(folder: Path) -> list[str]:

@@ -54,12 +54,12 @@ def test_it_has_every_package_and_no_address(locked_once):
 
 def test_a_cell_that_it_lacks_is_refused(locked, cli):
     done = cli("build", locked(), "--cuda", "12.8", status=2)
-    assert "has no entry for torch-2.10.0-cuda12.8" in done.stderr
+    assert "Error code: not-in-lock" in done.stderr
 
 
 def test_a_toolchain_package_with_another_hash_is_refused(locked, cli):
     done = cli("build", locked("gcc_impl_linux-64", other_hash), status=1)
-    assert f"lacks a package with the version and hash in {LOCK_NAME}" in done.stderr
+    assert "Error code: not-in-lock" in done.stderr
 
 
 @pytest.mark.parametrize(

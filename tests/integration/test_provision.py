@@ -14,6 +14,7 @@ from kernelwright.provision.conda.toolchain import provision_toolchain
 from kernelwright.provision.downloads import missing_downloads
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.python_env import provision_python_env, provision_wheel_tools
+from kernelwright.reporting import reporting_to
 from kernelwright.toolchain.cuda import find_toolkits
 from kernelwright.toolchain.host import probe_compile
 from kernelwright.toolchain.toolkit import nvcc_archs
@@ -108,7 +109,7 @@ def test_a_toolchain_works_from_an_awkward_home_and_then_offline(fresh_home, tmp
     assert_builds_a_portable_library(toolchain, tmp_path)
     assert all(len(package.sha256) == 64 for package in toolchain.packages)
     offline = changed(fresh_home, KERNELWRIGHT_CONDA_CHANNEL=tmp_path / "nowhere")
-    assert provision_toolchain(CUDA, offline, pytest.fail) == toolchain
+    assert provision_toolchain(CUDA, offline) == toolchain
     with pytest.raises(ProvisionError, match=r"(?s)nowhere.*KERNELWRIGHT_CONDA_CHANNEL"):
         provision_toolchain(Release(12, 8), offline)
 
@@ -148,7 +149,7 @@ def test_a_requirement_never_brings_a_second_torch(fresh_home, tmp_path):
     assert run(made.python, "-c", script).strip() == str(made.torch.root)
     assert {"addon==1.0", "torch==2.99.0+cu128"} <= set(made.packages)
     offline = changed(fresh_home, UV_OFFLINE=1, UV_NO_CACHE=1)
-    again = provision_python_env(PYTHON, source, Release(12, 8), requirements, offline, pytest.fail)
+    again = provision_python_env(PYTHON, source, Release(12, 8), requirements, offline)
     assert again == made
 
 
@@ -159,7 +160,8 @@ def test_torch_comes_from_a_named_index_and_its_cuda_is_checked(fresh_home, tmp_
     with pytest.raises(ProvisionError, match=r"built with CUDA 12\.8, but this cell uses CUDA 13"):
         provision_python_env(PYTHON, source, CUDA, [], fresh_home)
     said = []
-    provision_python_env(PYTHON, source, Release(12, 9), [], fresh_home, said.append)
+    with reporting_to(said.append):
+        provision_python_env(PYTHON, source, Release(12, 9), [], fresh_home)
     assert "minor difference" in said[0]
 
 

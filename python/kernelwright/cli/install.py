@@ -16,10 +16,16 @@ from kernelwright.reporting import to_stderr, to_stdout
 
 def add_commands(commands: Commands) -> None:
     summary = "Build a project for your Python, torch and GPUs, and install it."
-    parser = add_command(commands, "install", install, summary)
+    details = """It needs no CUDA toolkit and no compiler. What the project requires is installed
+        too. Your torch stays, and so does every other package unless a requirement rules it out.
+        If anything fails, the environment is left as it was."""
+    parser = add_command(commands, "install", install, summary, details)
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     parser.add_argument(
-        "--into", type=Path, metavar="ENV", help="a folder or an interpreter (default: the active)"
+        "--into",
+        type=Path,
+        metavar="ENV",
+        help="the environment's folder or interpreter (default: the active one)",
     )
     parser.add_argument(
         "--archs",
@@ -41,12 +47,16 @@ def install(options: argparse.Namespace, env: Environment) -> int:
     from kernelwright.install.packages import install_wheel
     from kernelwright.install.settings import with_needed_settings
     from kernelwright.install.sources import opened
+    from kernelwright.install.staging import undo_unfinished
     from kernelwright.install.target import TargetRun, cell_for, dist_for, find_target
+    from kernelwright.provision.python_packages.index_settings import with_pip_of
 
     if options.debug and not options.editable:
         raise InputError("--debug is for an editable install.", "Add -e.")
     given = {"torch-pin": "override", **read_outside(options.config, options.set)}
     target = find_target(options.into, env)
+    undo_unfinished(target.site_dir)
+    env = with_pip_of(target.prefix, env)
     to_stdout(f"For Python {target.release} and torch {target.torch.version} in {target.prefix}")
     system = options.system or given.get("system", False)
     if options.editable:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import re
-import tarfile
+import shutil
+import string
+import sys
 import tempfile
 import urllib.parse
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -16,18 +17,22 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from kernelwright.environment import Environment
-from kernelwright.errors import BuildError, CommandError, InputError, ProvisionError
-from kernelwright.files import sha256_of, write_atomically
+from kernelwright.errors import CommandError, InputError, ProvisionError
+from kernelwright.files import write_atomically
 from kernelwright.project.checkout.git import git
 from kernelwright.provision.python_packages import uv
-from kernelwright.provision.python_packages.index_settings import reader_for
 from kernelwright.reporting import say
 from kernelwright.versions import Release, running_python
-from kernelwright.wheel import source_archive
 
 _ARCHIVE = re.compile(r"\.(?:tar(?:\.(?:gz|bz2|xz))?|tgz|zip)$")
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
 _KINDS = "Name a folder, an sdist, git+URL[@ref], or a requirement such as name==1.2."
+#: uv has no command that only fetches an sdist. It unpacks one for a Python to build, and this
+#: line of a .pth file ends that Python before any code of the project runs, taking the files.
+_HAND_OVER = (
+    "import os, shutil; os.getcwd() == '/' or "
+    "[shutil.move(os.path.realpath({top!a}), {folder!a}), os._exit(1)]"
+)
 
 
 class Source(NamedTuple):
@@ -62,77 +67,98 @@ def _is_project_folder(text: str) -> bool:
 
 def _fetch(text: str, scratch: Path, python: Release, env: Environment) -> Source:
     if _URL.match(text):
-        return _from_url(text, scratch, env)
+        return _from_url(text, scratch, python, env)
     if text.endswith(".whl"):
-        raise InputError(f"{text} is a wheel, which is built already.", "Install it with pip.")
+        message = f"{text} is a wheel, which is built already."
+        raise InputError(message, "Install it with pip.", code="no-sdist")
     if not _URL.search(text) and Path(text).is_file():
-        return _unpacked(Path(text), scratch)
+        return _from_url(Path(text).absolute().as_uri(), scratch, python, env)
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
         requirement = None
     if requirement is None or (_ARCHIVE.search(text) and not requirement.url):
-        raise InputError(f"{text} is not a folder or a file.", _KINDS)
-    url = requirement.url or _find_sdist(requirement, python, env)
+        raise InputError(f"{text} is not a folder or a file.", _KINDS, code="no-such-source")
     name, extras = canonicalize_name(requirement.name), tuple(sorted(requirement.extras))
-    return _from_url(url, scratch, env)._replace(name=name, extras=extras)
+    if requirement.url:
+        return _from_url(requirement.url, scratch, python, env)._replace(name=name, extras=extras)
+    sdist = _find_sdist(requirement, python, env)
+    return _unpacked(sdist, name, scratch, python, env)._replace(extras=extras)
 
 
 def _find_sdist(requirement: Requirement, python: Release, env: Environment) -> str:
-    """Return the URL, with its hash, of the sdist of the newest release that fits."""
+    """Return a line of a requirements file for the sdist of the newest release that fits."""
     wanted = f"{requirement.name}{requirement.specifier}"
     try:
         # Without dependencies, uv needs no metadata, and so builds nothing.
         (release,) = uv.resolve([wanted], python, env, "--no-deps")
     except uv.NoSuchWheelError as error:
-        raise InputError(
-            f"{wanted} is not a folder, and is not on the package index. {error.message}", _KINDS
-        ) from None
+        message = f"{wanted} is not a folder, and is not on the package index. {error.message}"
+        raise InputError(message, _KINDS, code="no-such-source") from None
     if "sdist" not in release:
         raise InputError(
             f"{release['name']} {release['version']} is published only as wheels.",
             "Name its repository as git+URL, or a version that has an sdist.",
+            code="no-sdist",
         )
-    sdist = release["sdist"]
-    url, sha256 = sdist["url"], sdist.get("hashes", {}).get("sha256")
-    return f"{url}#sha256={sha256}" if sha256 else url
+    sha256 = release["sdist"].get("hashes", {}).get("sha256")
+    return f"{release['name']}=={release['version']}" + (
+        f" --hash=sha256:{sha256}" if sha256 else ""
+    )
 
 
-def _from_url(url: str, scratch: Path, env: Environment) -> Source:
+def _from_url(url: str, scratch: Path, python: Release, env: Environment) -> Source:
     address, _, fragment = url.partition("#")
     options = dict(urllib.parse.parse_qsl(fragment))
+    inner = Path(options.get("subdirectory", ""))
     try:
         parts = urllib.parse.urlsplit(address)
     except ValueError as error:
-        raise InputError(f"{url} is not a URL: {error}.", _KINDS) from None
+        raise InputError(f"{url} is not a URL: {error}.", _KINDS, code="no-such-source") from None
     path = Path(urllib.parse.unquote(parts.path))
+    if inner.is_absolute() or ".." in inner.parts:
+        raise InputError(f"{inner} is no subdirectory of {address}.", code="no-such-source")
     if parts.scheme.startswith("git+") or parts.scheme == "git":
         source = _cloned(parts, scratch, env)
     elif parts.scheme == "file" and path.is_dir():
         source = Source(path, _plain_name(path.name), is_fetched=False)
-    elif parts.scheme in ("file", "http", "https") and _ARCHIVE.search(path.name):
-        if parts.scheme != "file":
-            say(f"Downloading {path.name}")
-            path = scratch / "download" / path.name
-            _download(address, path, env)
-        if path.is_file() and options.get("sha256") not in (None, sha256_of(path)):
-            raise ProvisionError(f"{path.name} does not have the SHA-256 that was named for it.")
-        source = _unpacked(path, scratch)
+    elif parts.scheme in ("file", "http", "https") and (ending := _ARCHIVE.search(path.name)):
+        if parts.scheme == "file" and path.is_file():
+            # uv would hold the project to the name and version that the file's name suggests.
+            address = Path(shutil.copyfile(path, scratch / f"source{ending[0]}")).as_uri()
+        name = _plain_name(path.name.removesuffix(ending[0]))
+        line = urllib.parse.quote(f"{address}#{fragment}", safe=string.punctuation).rstrip("#")
+        source = _unpacked(line, name, scratch, python, env, depth=len(inner.parts))
     else:
-        shown = address
-        raise InputError(f"{shown} is not an sdist.", f"For a repository, write git+{shown}.")
-    inner = source.folder / options.get("subdirectory", "")
-    if not (inner.is_dir() and inner.resolve().is_relative_to(source.folder.resolve())):
-        raise InputError(f"{source.name} has no subdirectory {options['subdirectory']!r}.")
-    return source._replace(folder=inner, name=_plain_name(inner.resolve().name))
+        advice = _KINDS if parts.scheme == "file" else f"For a repository, write git+{address}."
+        raise InputError(f"{address} is not an sdist.", advice, code="no-sdist")
+    folder = source.folder / inner
+    if not (folder.is_dir() and folder.resolve().is_relative_to(source.folder.resolve())):
+        raise InputError(f"{source.name} has no subdirectory {inner}.", code="no-such-source")
+    return source._replace(folder=folder, name=_plain_name(folder.resolve().name))
 
 
-def _download(url: str, path: Path, env: Environment) -> None:
+def _unpacked(
+    line: str, name: str, scratch: Path, python: Release, env: Environment, depth: int = 0
+) -> Source:
+    """Have uv fetch and unpack an sdist, whose project lies `depth` folders deep in it."""
+    say(f"Fetching {name}")
+    folder, venv = scratch / "unpacked" / name, scratch / "venv"
+    folder.parent.mkdir()
+    uv.run(["venv", "--no-project", "--python", sys.executable, venv], f"create {venv}", env)
+    hand_over = _HAND_OVER.format(top="./" + "../" * depth, folder=str(folder))
+    write_atomically(uv.site_dir(venv) / "hand-over.pth", hand_over)
+    command = ["pip", "install", f"--python={venv}", f"--python-version={Release(*python)}"]
+    command += ["--no-cache", "--no-deps", "--no-sources", "--no-build-isolation"]
     try:
-        content = reader_for(None, env).get(url).content
-    except OSError as error:
-        raise ProvisionError(f"{url} can't be downloaded: {error}.") from None
-    write_atomically(path, content)
+        uv.run([*command, "--no-binary=:all:"], f"fetch {name}", env, requirements=[line])
+    except ProvisionError as error:
+        if folder.exists():
+            return Source(folder, name, is_fetched=True)
+        if line.startswith("file:") and error.code == ProvisionError.code:
+            raise InputError(error.message, _KINDS, code="no-sdist") from None
+        raise
+    raise InputError(f"{name} has nothing to compile.", "Install it with pip.", code="no-sdist")
 
 
 def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) -> Source:
@@ -154,42 +180,17 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) ->
         if ref:
             git(folder, env, "checkout", "--quiet", ref, "--")
         git(folder, env, *allowed, "submodule", "update", "--quiet", "--init", "--recursive")
+        # The build may copy or record this address.
+        bare = f"{parts.scheme.removeprefix('git+')}://{parts.netloc.rpartition('@')[2]}{path}"
+        git(folder, env, "remote", "set-url", "origin", bare if "http" in parts.scheme else url)
     except CommandError as error:
         cause = error.output or error.message
         raise InputError(
             f"git could not fetch {parts.geturl()}:\n{cause}",
             "Check the URL, the name after the @, and your access to the repository.",
+            code="no-such-source",
         ) from None
     return Source(folder, name, is_fetched=True)
-
-
-def _unpacked(archive: Path, scratch: Path) -> Source:
-    name = _plain_name(_ARCHIVE.sub("", archive.name))
-    folder = scratch / "unpacked" / name
-    if not archive.is_file() or not (zipfile.is_zipfile(archive) or tarfile.is_tarfile(archive)):
-        raise InputError(f"{archive} is not an sdist.", _KINDS)
-    try:
-        if tarfile.is_tarfile(archive):
-            source_archive.unpack(archive, folder)
-        else:
-            _unzip(archive, folder)
-    except (BuildError, zipfile.BadZipFile) as error:
-        raise InputError(f"{archive.name} can't be unpacked: {error}") from None
-    folder.mkdir(parents=True, exist_ok=True)
-    return Source(folder, name, is_fetched=True)
-
-
-def _unzip(archive: Path, folder: Path) -> None:
-    """Unpack a zip file without its top folder."""
-    with zipfile.ZipFile(archive) as zipped:
-        for member in zipped.infolist():
-            parts = member.filename.split("/")[1:]
-            if ".." in parts:
-                raise zipfile.BadZipFile(f"{member.filename} lies outside it.")
-            if parts and not member.is_dir():
-                is_executable = bool(member.external_attr >> 16 & 0o100)
-                content = zipped.read(member)
-                write_atomically(folder.joinpath(*parts), content, executable=is_executable)
 
 
 def _plain_name(text: str) -> str:

@@ -9,23 +9,17 @@ from typing import NamedTuple
 from kernelwright.builder.context import TO_INSTALL, TO_SHIP, Duties
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
-from kernelwright.files import write_atomically
 from kernelwright.project.own_torch import headers_suffice
 from kernelwright.project.planning import Project
-from kernelwright.provision.completeness import SHARED_TORCH_NAME
-from kernelwright.provision.conda import channel
-from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.conda.toolchain import Toolchain, provision_toolchain
-from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_env import (
     PythonEnv,
     current_python_env,
     provision_python_env,
     provision_wheel_tools,
+    python_env_around,
 )
-from kernelwright.provision.python_packages import uv
-from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
 from kernelwright.provision.torch.full_install import check_cuda
 from kernelwright.reporting import say
 from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
@@ -90,7 +84,7 @@ def tools_for_target(
         # A torch from conda, or one built from source, came without NVIDIA's wheels.
         if not any(any(each.glob("nvidia/*/include/cusparse.h")) for each in target.import_dirs):
             requirements = [*requirements, f"{_CUDA_LIBRARIES}=={cell.cuda}.*"]
-    python = _build_environment(target, cell, requirements, env)
+    python = python_env_around(target, requirements, env, system=cell.system)
     return Tools(toolchain, python, provision_wheel_tools(env, UNLOCKED), TO_INSTALL)
 
 
@@ -101,35 +95,3 @@ def _installed_toolchain(
     for warning in choice.warnings:
         say(warning)
     return Toolchain(choice.toolkit, find_host_compiler(env), ())
-
-
-def _build_environment(
-    target: Python, cell: Cell, requirements: Sequence[str], env: Environment
-) -> PythonEnv:
-    """Return a small venv with the build requirements, which also sees the target's packages."""
-    wanted = parse_requirements(requirements, target.release)
-    needed = with_build_tools(wanted, target.release, target.torch)
-    # Our own GCC needs a Python whose headers are whole, and the target's may have none.
-    interpreter = target.base_python
-    if not cell.system:
-        interpreter = provision_interpreter(target.release, env, UNLOCKED)
-    directory = InstallDir.named(
-        env.home / "envs" / f"tools-py{target.release}",
-        [channel.subdir(), str(interpreter), *map(str, target.import_dirs), *needed],
-        f"build tools outside {target.prefix}: {', '.join(needed)}",
-        "bin/python",
-    )
-
-    def install() -> tuple[str, ...]:
-        packages = uv.create_venv(
-            directory.folder, interpreter, needed, None, env, excluded=["torch"]
-        )
-        listing = "".join(f"{folder}\n" for folder in target.import_dirs)
-        write_atomically(uv.site_dir(directory.folder) / SHARED_TORCH_NAME, listing)
-        return packages
-
-    directory.ensure(install, env)
-    site_dirs = (uv.site_dir(directory.folder), *target.import_dirs)
-    packages = uv.installed_packages(site_dirs)
-    program = directory.folder / "bin/python"
-    return PythonEnv(program, directory.folder, site_dirs, target.torch, packages)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,19 +12,14 @@ from typing import Any
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import digest, locked, read_json, write_json
-from kernelwright.ownership import FolderKind
-from kernelwright.provision.completeness import (
-    INSTALL_MARKER,
-    INVENTORY_NAME,
-    first_missing,
-    write_inventory,
-)
-from kernelwright.provision.home.contents import INSTALL
+from kernelwright.ownership import FolderKind, files_in
+from kernelwright.provision.home.contents import INSTALL, INSTALL_MARKER
 from kernelwright.provision.home.in_use import hold
 from kernelwright.provision.home.room import room_for
 from kernelwright.reporting import say
 
 _FORMAT = 1
+_INVENTORY = "kernelwright-files.json"
 
 
 @dataclass(frozen=True)
@@ -71,20 +67,37 @@ class InstallDir:
             raise ProvisionError(
                 f"Could not install {self.description} in {self.folder}: {error}.",
                 "Set KERNELWRIGHT_HOME to a writable folder with enough free space.",
+                code="cannot-write",
             ) from None
         return self.contents()
 
     def is_whole(self) -> bool:
         """Whether the install was finished, and none of its files has gone since."""
-        contents = self.contents()
-        return contents is not None and first_missing(self.folder, contents) is None
+        return self.contents() is not None and self._first_missing() is None
+
+    def _first_missing(self) -> str | None:
+        """Return a file that has gone from a finished install. Each folder is listed only once."""
+        inventory = read_json(self.folder / _INVENTORY)
+        if not isinstance(inventory, list):
+            return _INVENTORY
+        names_by_folder: dict[str, set[str]] = {}
+        for path in map(str, inventory):
+            folder, _, name = path.rpartition("/")
+            if "__pycache__" not in folder:  # Python writes these again.
+                names_by_folder.setdefault(folder, set()).add(name)
+        for folder, names in names_by_folder.items():
+            with contextlib.suppress(OSError):
+                names.difference_update(os.listdir(self.folder / folder))
+            if names:
+                return os.path.join(folder, min(names))
+        return None
 
     def _kind(self) -> FolderKind:
         return INSTALL._replace(recognise=self._was_installed)
 
     def _was_installed(self, folder: Path) -> bool:
         """Whether an install, finished or not, left a trace at this name, which holds our hash."""
-        traces = (INSTALL_MARKER, INVENTORY_NAME, self.essential, "conda-meta", "pyvenv.cfg")
+        traces = (INSTALL_MARKER, _INVENTORY, self.essential, "conda-meta", "pyvenv.cfg")
         return self._lock_file.exists() or any((folder / trace).exists() for trace in traces)
 
     @property
@@ -92,13 +105,12 @@ class InstallDir:
         return Path(f"{self.folder}.lock")
 
     def _install(self, install: Callable[[], object]) -> None:
-        earlier, kind = self.contents(), self._kind()
-        missing = None if earlier is None else first_missing(self.folder, earlier)
+        kind = self._kind()
+        missing = None if self.contents() is None else self._first_missing()
         again = f" again, as {missing} has gone from {self.folder}" if missing else ""
         say(f"Installing {self.description}{again}")
-        kind.remove_inside(
-            self.folder, self.folder / INSTALL_MARKER
-        )  # so that no other process uses it
+        # The marker goes first, so that no other process uses what is left.
+        kind.remove_inside(self.folder, self.folder / INSTALL_MARKER)
         kind.renew(self.folder)
         try:
             contents = install()
@@ -107,7 +119,7 @@ class InstallDir:
                     f"{self.description} was installed without {self.essential}.",
                     "Check that your package mirror is complete, or choose another version.",
                 )
-            write_inventory(self.folder)
+            write_json(self.folder / _INVENTORY, files_in(self.folder))
             write_json(self.folder / INSTALL_MARKER, {"format": _FORMAT, "contents": contents})
         except BaseException:
             with contextlib.suppress(OSError):

@@ -65,7 +65,8 @@ def active_lock(project: Path, env: Environment) -> Lock | None:
     wanted = env.switch("KERNELWRIGHT_LOCKED")
     lock = None if wanted is False else read_lock(project)
     if wanted and lock is None:
-        raise ConfigError(f"A locked build was asked for, but there is no {LOCK_NAME}.", RELOCK)
+        message = f"A locked build was asked for, but there is no {LOCK_NAME}."
+        raise ConfigError(message, RELOCK, code="no-lock-file")
     return lock
 
 
@@ -82,7 +83,7 @@ def pins_for(cell: Cell, lock: Lock | None) -> Pins:
         raise ConfigError(f"{LOCK_NAME} is for {lock.platform}, not {channel.subdir()}.", RELOCK)
     for entry in python_entries(cell):
         if entry not in lock.python:
-            raise ConfigError(f"{LOCK_NAME} has no entry for {entry}.", RELOCK)
+            raise ConfigError(f"{LOCK_NAME} has no entry for {entry}.", RELOCK, code="not-in-lock")
     return Pins(lock.conda, *(lock.python[entry] for entry in python_entries(cell)))
 
 
@@ -99,10 +100,9 @@ def read_lock(project: Path) -> Lock | None:
             {_install(key): [*map(_conda, rows)] for key, rows in stored["conda"].items()},
             {_word(key): [*map(_python, rows)] for key, rows in stored["python"].items()},
         )
-    except KeyError as error:
-        raise ConfigError(f"{path} is damaged: the key {error} is missing.", RELOCK) from None
-    except (TypeError, ValueError, AttributeError) as error:
-        raise ConfigError(f"{path} is damaged: {error}.", RELOCK) from None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"the key {error} is missing" if isinstance(error, KeyError) else error
+        raise ConfigError(f"{path} is damaged: {cause}.", RELOCK, code="bad-lock-file") from None
 
 
 def _table(

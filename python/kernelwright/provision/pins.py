@@ -55,14 +55,9 @@ class Pins(NamedTuple):
         if self.conda is None:
             return {}
         if name not in self.conda:
-            raise ConfigError(f"{LOCK_NAME} has no entry for {name}.", RELOCK)
+            raise ConfigError(f"{LOCK_NAME} has no entry for {name}.", RELOCK, code="not-in-lock")
         parts = ((*key.partition("/")[::2], packages) for key, packages in self.conda.items())
         return {folder: list(packages) for install, folder, packages in parts if install == name}
-
-    @property
-    def python_recipe(self) -> list[str]:
-        """The part of a recipe that sets a locked Python environment apart from every other."""
-        return [repr(each) for each in (*(self.torch or ()), *(self.build_tools or ()))]
 
 
 UNLOCKED = Pins()
@@ -76,6 +71,7 @@ def package_in_pylock(entry: dict[str, Any]) -> PythonPackage:
         raise ConfigError(
             f"{entry['name']} can't be locked, as no SHA-256 is known for it.",
             "Require it from an index that lists hashes, or as a wheel file.",
+            code="cannot-lock",
         )
     return PythonPackage(entry["name"], entry["version"], tuple(sorted(hashes)))
 
@@ -91,7 +87,8 @@ def require_pinned_files(requirements: Sequence[str], pins: Sequence[PythonPacka
             file = local_file(requirement)
             found = sha256_of(file)
             if not any(pin.name == requirement.name and found in pin.sha256 for pin in pins):
-                raise ProvisionError(f"{file} does not have the hash in {LOCK_NAME}.", RELOCK)
+                message = f"{file} does not have the hash in {LOCK_NAME}."
+                raise ProvisionError(message, RELOCK, code="wrong-hash")
 
 
 def local_file(requirement: Requirement) -> Path:
@@ -101,6 +98,7 @@ def local_file(requirement: Requirement) -> Path:
         raise ConfigError(
             f"{requirement.name} is required by an address, and {LOCK_NAME} holds none.",
             "Require it from an index, or as a local wheel file.",
+            code="cannot-lock",
         )
     return file
 
@@ -115,4 +113,6 @@ def require_only(pins: Sequence[PythonPackage], installed: Sequence[str]) -> Non
         if (canonicalize_name(name), Version(version)) not in admitted
     ]
     if others:
-        raise ProvisionError(f"{LOCK_NAME} does not admit {', '.join(others)}.", RELOCK)
+        raise ProvisionError(
+            f"{LOCK_NAME} does not admit {', '.join(others)}.", RELOCK, code="not-in-lock"
+        )

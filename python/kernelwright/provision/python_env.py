@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.requirements import Requirement
 
 from kernelwright import process
 from kernelwright.cell import TorchSource
@@ -15,16 +18,17 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import write_atomically
 from kernelwright.matrix.torch_builds import with_index
-from kernelwright.provision.completeness import SHARED_TORCH_NAME
 from kernelwright.provision.conda import channel
 from kernelwright.provision.conda.interpreter import provision_interpreter, repair_interpreter
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_packages import uv
+from kernelwright.provision.python_packages.index_settings import clean_variables
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
 from kernelwright.provision.torch.full_install import check_cuda, provision_torch
 from kernelwright.provision.torch.headers import provision_headers
 from kernelwright.toolchain.host import HostCompiler
+from kernelwright.toolchain.python import Python
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.versions import Release
 
@@ -63,42 +67,75 @@ def provision_python_env(
     With `stubs_by`, it has only torch's headers, and link stubs made by that compiler.
     """
     wanted = parse_requirements(requirements, python)
-    torch = with_index(torch, env) if torch else None
     repair_interpreter(python, env, pins)
     installed: TorchInstall | None = None
     shared_packages: list[str] = []
     if torch and stubs_by:
-        installed, shared_packages = provision_headers(python, torch, stubs_by, env)
+        installed, shared_packages = provision_headers(
+            python, with_index(torch, env), stubs_by, env
+        )
     elif torch:
-        installed, shared_packages = provision_torch(python, torch, env, pins)
+        installed, shared_packages = provision_torch(python, with_index(torch, env), env, pins)
     if installed:
         check_cuda(installed, cuda)
     shared = [installed.site_dir] if installed else []
-    needed = with_build_tools(wanted, python, installed)
+    made = _tools_env(python, None, wanted, installed, shared, shared_packages, env, pins)
+    return dataclasses.replace(made, has_only_headers=bool(stubs_by))
+
+
+def python_env_around(
+    target: Python, requirements: Sequence[str], env: Environment, *, system: bool
+) -> PythonEnv:
+    """Return a venv that sees the packages of a user's own Python, and has those that it lacks."""
+    present = dict(each.split("==") for each in uv.installed_packages(target.import_dirs))
+    tools = {each.name for each in parse_requirements(table("pins")["build_tools"], target.release)}
+    wanted = []
+    for each in parse_requirements(requirements, target.release):
+        # As under pip, the build gets the numpy or torchvision that the result will run with.
+        is_met = each.name in present and each.specifier.contains(present[each.name], True)
+        if not is_met or each.url or each.extras or each.name in tools:
+            wanted.append(each)
+    # Our own GCC needs a Python whose headers are whole, and the target's may have none.
+    base = target.base_program if system else provision_interpreter(target.release, env, UNLOCKED)
+    return _tools_env(target.release, base, wanted, target.torch, target.import_dirs, [], env)
+
+
+def _tools_env(
+    python: Release,
+    interpreter: Path | None,
+    wanted: Sequence[Requirement],
+    torch: TorchInstall | None,
+    shared: Sequence[Path],
+    shared_packages: Sequence[str],
+    env: Environment,
+    pins: Pins = UNLOCKED,
+) -> PythonEnv:
+    """Return a venv with our build tools and `wanted`, which also sees the `shared` folders."""
+    needed = with_build_tools(wanted, python, torch)
+    recipe = [channel.subdir(), str(interpreter), *map(str, shared), *shared_packages, *needed]
+    recipe += map(repr, pins.build_tools or ())
+    description = f"{', '.join(needed)} for Python {python}"
     directory = InstallDir.named(
-        env.home / "envs" / f"tools-py{python}",
-        [channel.subdir(), *map(str, shared), *shared_packages, *needed, *pins.python_recipe],
-        f"{', '.join(needed)} for Python {python}",
-        "bin/python",
+        env.home / f"envs/tools-py{python}", recipe, description, "bin/python"
     )
+    prefix = directory.folder
 
     def install() -> tuple[str, ...]:
-        interpreter = provision_interpreter(python, env, pins)
-        excluded = ["torch"] if installed else []
-        uv.create_venv(
-            directory.folder, interpreter, needed, pins.build_tools, env, excluded=excluded
-        )
-        own = uv.site_dir(directory.folder)
-        write_atomically(own / SHARED_TORCH_NAME, "".join(f"{folder}\n" for folder in shared))
+        base = interpreter or provision_interpreter(python, env, pins)
+        excluded = ["torch"] if torch else []
+        packages = uv.create_venv(prefix, base, needed, pins.build_tools, env, excluded=excluded)
+        listing = "".join(f"{folder}\n" for folder in shared)
+        write_atomically(uv.site_dir(prefix) / "shared-torch.pth", listing)
         # Byte-compiles what builds import, even for users who set PYTHONDONTWRITEBYTECODE.
-        warm_up: process.Command = [directory.folder / "bin/python", "-I", "-c", _BUILD_IMPORTS]
-        process.capture(warm_up, env=uv.clean_variables(env), check=False)
-        return uv.installed_packages([own, *shared])
+        warm_up: process.Command = [prefix / "bin/python", "-I", "-c", _BUILD_IMPORTS]
+        process.capture(warm_up, env=clean_variables(env), check=False)
+        return packages
 
-    packages = tuple(directory.ensure(install, env))
-    site_dirs = (uv.site_dir(directory.folder), *shared)
-    program = directory.folder / "bin/python"
-    return PythonEnv(program, directory.folder, site_dirs, installed, packages, bool(stubs_by))
+    directory.ensure(install, env)
+    site_dirs = (uv.site_dir(prefix), *shared)
+    return PythonEnv(
+        prefix / "bin/python", prefix, site_dirs, torch, uv.installed_packages(site_dirs)
+    )
 
 
 def current_python_env(env: Environment) -> PythonEnv:
@@ -110,6 +147,7 @@ def current_python_env(env: Environment) -> PythonEnv:
         raise ToolchainError(
             f"System mode builds with the installed torch, but there is {found} in {sys.prefix}.",
             "Install a CUDA build of torch there, or leave system mode to have one installed.",
+            code="no-torch",
         )
     site_dirs = tuple(
         folder
@@ -123,18 +161,8 @@ def current_python_env(env: Environment) -> PythonEnv:
 def provision_wheel_tools(env: Environment, pins: Pins = UNLOCKED) -> Path:
     """Install both programs if need be, and return their folder. auditwheel needs it on PATH."""
     directory, tools = wheel_tools_dir(env, pins), table("pins")["wheel_tools"]
-
-    def install() -> tuple[str, ...]:
-        return uv.create_venv(
-            directory.folder,
-            Path(sys.executable),
-            tools,
-            pins.wheel_tools,
-            env,
-            "--compile-bytecode",
-        )
-
-    directory.ensure(install, env)
+    arguments = (directory.folder, Path(sys.executable), tools, pins.wheel_tools, env)
+    directory.ensure(lambda: uv.create_venv(*arguments, "--compile-bytecode"), env)
     return directory.folder / "bin"
 
 

@@ -19,7 +19,9 @@ from kernelwright.provision.conda.toolchain import gcc_install, toolkit_install
 from kernelwright.provision.lock_file import Lock, python_entries
 from kernelwright.provision.pins import CondaPackage, PythonPackage, local_file, package_in_pylock
 from kernelwright.provision.python_packages import uv
+from kernelwright.provision.python_packages.index_settings import torch_access
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
+from kernelwright.provision.python_packages.wheel_parts import locate
 from kernelwright.provision.torch.full_install import requirement_of
 from kernelwright.reporting import say
 from kernelwright.versions import Release
@@ -67,8 +69,8 @@ def _conda_packages(cells: Sequence[Cell], env: Environment) -> dict[str, list[C
 
 
 def _with_torch(cell: Cell, others: Sequence[str], env: Environment) -> list[PythonPackage]:
-    wanted, options = [requirement_of(cell.torch), *others], uv.index_options(cell.torch.index)
-    return list(map(package_in_pylock, uv.resolve(wanted, cell.python, env, *options)))
+    wanted, access = [requirement_of(cell.torch), *others], torch_access(cell.torch.index, env)
+    return list(map(package_in_pylock, uv.resolve(wanted, cell.python, env, access=access)))
 
 
 def _build_tools(cell: Cell, requirements: Sequence[str], env: Environment) -> list[PythonPackage]:
@@ -89,7 +91,8 @@ def _is_overridden(requirement: Requirement, cell: Cell, env: Environment) -> bo
     if requirement.name != "setuptools" or all(">" in str(each) for each in requirement.specifier):
         return False
     try:
-        _with_torch(cell, [str(requirement)], env)
-    except ProvisionError:
+        wanted = [requirement_of(cell.torch), str(requirement)]
+        locate(wanted, cell.python, cell.torch.index, env, with_needs=True)
+    except uv.NoSuchWheelError:
         return True
     return False

@@ -2,15 +2,18 @@
 
 import functools
 import http.server
+import os
 import shutil
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
 from kernelwright.cli import main
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
+from kernelwright.files import write_atomically
 from kernelwright.install.sources import opened
 
 SCRIPT = "raise SystemExit(os.getenv('DEMO_FORCE_BUILD') == 'TRUE')"
@@ -55,8 +58,9 @@ def test_a_download_is_held_to_its_hash(shelf):
         url = f"http://127.0.0.1:{server.server_port}/demo-2.0.tar.gz"
         try:
             assert read(url).endswith("2.0")
-            with pytest.raises(ProvisionError, match="SHA-256"):
+            with pytest.raises(ProvisionError) as raised:
                 read(f"{url}#sha256={'0' * 64}")
+            assert raised.value.code == "wrong-hash"
         finally:
             server.shutdown()
 
@@ -77,19 +81,33 @@ def test_a_git_url_with_a_ref_a_submodule_and_a_subdirectory(shelf, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "said"),
+    ("source", "code"),
     [
-        ("./absent", "is not a folder"),
-        ("absent-1.0.tar.gz", "is not a folder or a file"),
-        ("demo==3", "not on the package index"),
-        ("demo-1.0-py3-none-any.whl", "is a wheel"),
-        ("https://example.invalid/owner/repo", r"write git\+https"),
-        (__file__, "is not an sdist"),
+        ("./absent", "no-such-source"),
+        ("absent-1.0.tar.gz", "no-such-source"),
+        ("demo==3", "no-such-source"),
+        ("demo-1.0-py3-none-any.whl", "no-sdist"),
+        ("https://example.invalid/owner/repo", "no-sdist"),
+        (__file__, "no-sdist"),
     ],
 )
-def test_a_wrong_source_is_explained(shelf, source, said):
-    with pytest.raises(InputError, match=said):
+def test_a_wrong_source_is_explained(shelf, source, code):
+    with pytest.raises(InputError) as raised:
         read(source)
+    assert raised.value.code == code
+
+
+def test_an_archive_keeps_its_modes_and_runs_no_backend_of_its_own(shelf, tmp_path):
+    top, trace = tmp_path / "a b-1.0", tmp_path / "ran"
+    table = "[build-system]\nrequires = []\nbuild-backend = 'shutil'\nbackend-path = ['.']"
+    write_atomically(top / "in/pyproject.toml", f"{table}\n[project]\nname = 'c'\nversion = '2'")
+    write_atomically(top / "in/shutil.py", f"open({str(trace)!r}, 'w')")
+    write_atomically(top / "tool", "", executable=True)
+    for kind in ("zip", "gztar"):
+        archive = Path(shutil.make_archive(top, kind, tmp_path, top.name))
+        with opened(f"{archive.as_uri()}#subdirectory=in", Environment.current()) as found:
+            assert os.access(found.folder / "../tool", os.X_OK)
+    assert not trace.exists()
 
 
 def test_plan_applies_the_switches_of_a_fetched_source_and_says_so(shelf, capsys):

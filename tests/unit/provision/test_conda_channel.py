@@ -7,13 +7,15 @@ import json
 import tarfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
-from kernelwright.provision.conda.channel import UnavailableError
+from kernelwright.provision.conda.channel import CondaInstall, UnavailableError
 from kernelwright.provision.conda.channel import install as install_from_channel
+from kernelwright.provision.pins import UNLOCKED, Pins
 
 INDEX = {"name": "tool", "version": "1", "build": "0", "build_number": 0, "subdir": "noarch"}
 ARCHIVE = "tool-1-0.tar.bz2"
@@ -132,3 +134,15 @@ def test_a_machine_with_an_older_glibc_is_told_so(install, monkeypatch):
     monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.17"))
     with pytest.raises(ProvisionError, match=r"glibc 2\.28 or newer.*glibc 2\.17"):
         install()
+
+
+def test_a_lock_reuses_an_install_only_if_it_has_those_packages(channel, tmp_path):
+    url = f"http://127.0.0.1:{channel.server_port}/forge"
+    env = Environment({"HOME": str(tmp_path), "KERNELWRIGHT_CONDA_CHANNEL": url})
+    tool = CondaInstall(
+        Path("t/tool"), [], "it", "bin/tool", lambda fetch: {"": fetch(["tool"], "")}
+    )
+    prefix, (package,) = tool.ensure(env, UNLOCKED)
+    assert tool.ensure(env, Pins({"tool": [package]})) == (prefix, [package])
+    other = Pins({"tool": [package._replace(sha256="0" * 64)]})
+    assert tool.directory(env, other).folder != prefix

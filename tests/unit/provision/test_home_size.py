@@ -19,6 +19,7 @@ from kernelwright.provision.home.in_use import using_installs
 from kernelwright.provision.home.room import Turns, prune_home
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.torch import full_install
+from kernelwright.reporting import reporting_to
 from kernelwright.versions import Release, running_python
 
 MIB = 1 << 20
@@ -38,9 +39,8 @@ def use(stand_in, env_with):
 
     def install(version, cap):
         said, env = [], env_with(KERNELWRIGHT_HOME_SIZE=cap)
-        full_install.provision_torch(
-            running_python(), TorchSource(version), env, said.append, UNLOCKED
-        )
+        with reporting_to(said.append):
+            full_install.provision_torch(running_python(), TorchSource(version), env, UNLOCKED)
         return " ".join(said)
 
     return install

@@ -3,17 +3,19 @@ import sys
 
 import pytest
 
+from kernelwright.data import table
 from kernelwright.environment import Environment
-from kernelwright.errors import InputError, ToolchainError
+from kernelwright.errors import InputError, ProvisionError, ToolchainError
 from kernelwright.files import write_atomically
 from kernelwright.provision.conda.interpreter import find_interpreter
-from kernelwright.provision.python_env import current_python_env
-from kernelwright.provision.python_packages import uv
+from kernelwright.provision.python_env import current_python_env, provision_python_env
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
+from kernelwright.reporting import reporting_to
 from kernelwright.toolchain.torch import TorchInstall
-from kernelwright.versions import Release
+from kernelwright.versions import Release, running_python
 
 PYTHON = Release(3, 12)
+UNSET = dict.fromkeys(["debug", "stdlib", "path", "managed", "pytest", "torch", "gpu"], "")
 
 
 @pytest.fixture
@@ -24,7 +26,8 @@ def merge(tmp_path):
 
     def merged(*texts):
         said = []
-        return with_build_tools(parse_requirements(texts, PYTHON), PYTHON, torch, said.append), said
+        with reporting_to(said.append):
+            return with_build_tools(parse_requirements(texts, PYTHON), PYTHON, torch), said
 
     return merged
 
@@ -51,17 +54,25 @@ def test_what_torch_rules_out_is_overridden_aloud(merge, text):
 
 @pytest.mark.parametrize("text", ["--index-url=x", "-e .", "a\n--no-deps", "", "a b"])
 def test_an_option_is_not_a_requirement(text):
-    with pytest.raises(InputError, match="not a requirement"):
+    with pytest.raises(InputError) as raised:
         parse_requirements([text], PYTHON)
+    assert raised.value.code == "bad-requirement"
 
 
-def test_uv_gets_index_settings_but_no_ambient_environment(tmp_path):
-    base = {"HOME": str(tmp_path), "PIP_INDEX_URL": "file:///pip", "PYTHONPATH": "/x"}
-    variables = uv.clean_variables(Environment(base | {"VIRTUAL_ENV": "/v", "UV_OVERRIDE": "o"}))
-    assert variables["UV_DEFAULT_INDEX"] == "file:///pip"
-    assert not {"PYTHONPATH", "VIRTUAL_ENV", "UV_OVERRIDE"} & variables.keys()
-    own = uv.clean_variables(Environment(base | {"UV_DEFAULT_INDEX": "file:///uv"}))
-    assert own["UV_DEFAULT_INDEX"] == "file:///uv"
+def test_our_pins_give_way_to_what_the_project_needs_indirectly(stand_in, env_with, tmp_path):
+    for name, version in (pin.split(";")[0].split("==") for pin in table("pins")["build_tools"]):
+        stand_in.publish("simple", name, version, needs=["packaging>=24"] * (name == "wheel"))
+    stand_in.publish("simple", "wheel", "0.43")
+    stand_in.publish("simple", "packaging", "23.2")
+    stand_in.publish("simple", "helper", "1", needs=["packaging<24"])
+
+    def provision(*wanted):
+        return provision_python_env(running_python(), None, Release(13, 0), wanted, env_with())
+
+    assert {"packaging==23.2", "wheel==0.43"} <= set(provision("helper").packages)
+    with pytest.raises(ProvisionError) as raised:
+        provision("helper", "packaging>=24")
+    assert raised.value.code == "no-fitting-package" and "network" not in raised.value.advice
 
 
 @pytest.mark.parametrize(
@@ -76,7 +87,9 @@ def test_uv_gets_index_settings_but_no_ambient_environment(tmp_path):
 )
 def test_only_an_interpreter_that_can_build_is_used(tmp_path, implementation, abi, config, usable):
     program = tmp_path / ".pyenv/versions/3.99.0/bin/python3.99"
-    answer = json.dumps([[implementation, 3, 99, abi], str(program), str(tmp_path)])
+    facts = {"implementation": implementation, "version": f"3.99{abi}", "base": str(program)}
+    facts |= dict.fromkeys(["prefix", "include", "site"], str(tmp_path))
+    answer = json.dumps({**UNSET, **facts})
     write_atomically(program, f"#!/bin/sh\necho '{answer}'", executable=True)
     if config is not None:
         (tmp_path / "Python.h").touch()

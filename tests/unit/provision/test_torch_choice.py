@@ -13,7 +13,6 @@ from kernelwright.project.companions import project_of
 from kernelwright.project.own_torch import own_torch_range
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
 from kernelwright.provision.lock_file import Lock
-from kernelwright.provision.torch.listing import wheels_in_page
 from kernelwright.versions import FreeThreaded, Release, parse_python
 
 NEWEST = str(known_versions()[-1])
@@ -28,8 +27,10 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def plan(root, env_with, monkeypatch):
+def plan(root, env_with, stand_in, monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+
+    stand_in.publish("simple", "cuda-toolkit", "13.4.1")
 
     def make(settings="", variables=(), **options):
         python = "" if "python = [" in settings else 'python = "3.12"\n'
@@ -98,11 +99,14 @@ def test_newer_releases_are_found_on_the_indexes(plan, stand_in, tmp_path):
         stand_in.publish_torch("simple", version, "13.4", abi="cp312", needs=NEEDS_CUDA)
     stand_in.publish_torch("whl/cu132", "2.90.1+cu132", "13.2", abi="cp312")
     assert builds(plan(f'torch = ">={NEWEST}"'))[1:] == ["2.90.1 13.4"]
-    assert builds(plan('torch = "latest"\ncuda = "13.2"')) == ["2.90.1+cu132 13.2"]
+    stand_in.missing_status = 403
+    assert builds(plan('torch = "latest"\ncuda = ["13.0", "13.2"]')) == ["2.90.1+cu132 13.2"]
     matrix = plan('torch = "latest"\npython = ["3.12", "3.13"]')
     assert builds(matrix) == ["2.90.1 13.4"]
     assert "exists for Python 3.12, not 3.13" in matrix.dropped[0].reason
-    assert [path for _, path, _ in stand_in.requests].count("/simple/torch/") == 1
+    stand_in.requests.clear()
+    plan('torch = "latest"')
+    assert not stand_in.requests
     assert [each.name for each in tmp_path.iterdir()] == ["project"]
 
 
@@ -233,13 +237,9 @@ def test_a_range_in_an_option_keeps_its_comma(root, capsys):
 def test_any_text_is_read_or_refused():
     rng = random.Random(0)
     words = [*"2 . 11 * , < >= == = ~= + cu128 latest é".split(), " "]
-    markup = ["<a href='", "'>", "<![", "torch-2.1%2Bcpu", "-cp312", "-linux_x86_64.whl", "//["]
     for _ in range(2000):
         try:
             choice = values.torch_choice("".join(rng.choices(words, k=rng.randint(0, 6))), "x")
         except InputError:
             continue
         assert values.torch_choice(choice, "x") == choice
-    for _ in range(500):
-        wheels = wheels_in_page("".join(rng.choices(markup, k=8)), "file:///torch/")
-        assert all(each.url.endswith(".whl") for each in wheels)

@@ -33,6 +33,8 @@ Fetch = Callable[[Sequence[str], str], list[CondaPackage]]
 class UnavailableError(ProvisionError):
     """The channel answered, but has no packages that fit."""
 
+    code = "no-fitting-package"
+
 
 def subdir() -> str:
     """Return this machine's platform, as conda names it."""
@@ -40,6 +42,7 @@ def subdir() -> str:
         raise ProvisionError(
             f"There are no toolchains to install for {sys.platform} on {platform.machine()}.",
             "Build on Linux, on x86-64 or aarch64.",
+            code="unsupported-machine",
         )
     return _SUBDIRS[platform.machine()]
 
@@ -59,8 +62,13 @@ class CondaInstall(NamedTuple):
     finish: Callable[[Path, Prefixes], list[CondaPackage]] = lambda prefix, packages: packages[""]
 
     def directory(self, env: Environment, pins: Pins) -> InstallDir:
-        recipe = [*self.recipe, *map(repr, pins.prefixes(self.stem.name).items())]
-        return InstallDir.named(env.home / self.stem, recipe, self.description, self.essential)
+        """Return the install's folder. Under a lock, the usual one serves if it holds the same."""
+        pinned, stem = pins.prefixes(self.stem.name), env.home / self.stem
+        usual = InstallDir.named(stem, self.recipe, self.description, self.essential)
+        if not pinned or _holds(usual, pinned):
+            return usual
+        recipe = [*self.recipe, *map(repr, pinned.items())]
+        return InstallDir.named(stem, recipe, self.description, self.essential)
 
     def ensure(self, env: Environment, pins: Pins) -> tuple[Path, list[CondaPackage]]:
         """Install the tool unless it is there, and return its prefix and its packages."""
@@ -77,6 +85,13 @@ class CondaInstall(NamedTuple):
         return prefix, [CondaPackage(*row) for row in directory.ensure(install_all, env)]
 
 
+def _holds(directory: InstallDir, pinned: Prefixes) -> bool:
+    """Whether an install has just the pinned packages. Of a further prefix it may record a part."""
+    recorded = {CondaPackage(*row) for row in directory.contents() or ()}
+    has_each_prefix = all(recorded.intersection(each) for each in pinned.values())
+    return has_each_prefix and set(pinned[""]) <= recorded <= set().union(*pinned.values())
+
+
 def _install_exactly(packages: list[CondaPackage], prefix: Path, env: Environment) -> None:
     specs = [
         f"{each.name} =={each.version} {each.build}[sha256={each.sha256}]" for each in packages
@@ -85,10 +100,10 @@ def _install_exactly(packages: list[CondaPackage], prefix: Path, env: Environmen
         others = set(install(specs, prefix, env)) - set(packages)
     except UnavailableError as error:
         message = f"The channel lacks a package with the version and hash in {LOCK_NAME}"
-        raise ProvisionError(f"{message}: {error.output}", RELOCK) from None
+        raise ProvisionError(f"{message}: {error.output}", RELOCK, code="not-in-lock") from None
     if others:
         names = ", ".join(sorted(f"{each.name} {each.version}" for each in others))
-        raise ProvisionError(f"{LOCK_NAME} does not admit {names}.", RELOCK)
+        raise ProvisionError(f"{LOCK_NAME} does not admit {names}.", RELOCK, code="not-in-lock")
 
 
 def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list[CondaPackage]:
@@ -114,6 +129,7 @@ def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list
             f"The conda channel {channel} timed out: {answer['message']}.",
             f"Check the network and any mirror or proxy, or set {_CHANNEL_VARIABLE} to another "
             f"mirror. To wait longer, set {_TIMEOUT_VARIABLE} to a number of seconds.",
+            code="download-stalled",
         )
     if answer["error"] == "SolverError":
         cause = answer["message"].partition("\n")[0]  # the rest lists every other version
@@ -151,6 +167,7 @@ def _require_glibc() -> None:
         raise ProvisionError(
             f"The toolchains need glibc {needed} or newer, and this machine has {found}.",
             "Build on a newer system or in a container, or use system mode.",
+            code="unsupported-machine",
         )
 
 
@@ -158,7 +175,7 @@ def _ask_worker(env: Environment, **request: object) -> Any:
     worker = Path(__file__).with_name("rattler_worker.py")
     argument = json.dumps({**request, "import_path": list(map(str, sys.path))})
     command: process.Command = [sys.executable, "-I", worker, argument]
-    with using_downloads(env.home):
+    with using_downloads(env):
         done = process.capture(command, env=env.variables, check=False)
     try:
         return json.loads(done.stdout)

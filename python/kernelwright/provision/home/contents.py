@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.ownership import FolderKind
-from kernelwright.provision.completeness import INSTALL_MARKER
 from kernelwright.provision.home.in_use import last_used
 
+#: The file that is written last, and so marks an install as finished.
+INSTALL_MARKER = "kernelwright-install.json"
 #: The folders that hold installs. Environments rest on the others, so they are removed first.
 INSTALL_PLACES = ("envs", "toolchains", "pythons")
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
 
+from kernelwright.environment import Environment
+
 #: The open lock file of each held folder. The default is for holds that last as long as we run.
 _holds: ContextVar[dict[Path, int]] = ContextVar("holds", default={})  # noqa: B039
 
@@ -40,10 +42,11 @@ def hold(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def using_downloads(home: Path) -> Iterator[None]:
+def using_downloads(env: Environment) -> Iterator[None]:
     """Keep the downloads during the block, as an installer links them only after unpacking."""
     with using_installs():
-        hold(home / "downloads")
+        if not env.read_only:
+            hold(env.home / "downloads")
         yield
 
 

@@ -12,7 +12,6 @@ from kernelwright.cell import Cell
 from kernelwright.environment import Environment
 from kernelwright.files import locked
 from kernelwright.ownership import ForeignFilesError, remove_recognised
-from kernelwright.provision.completeness import INSTALL_MARKER
 from kernelwright.provision.home import contents
 from kernelwright.provision.home.in_use import unless_in_use, use_lock_of, using_installs
 from kernelwright.reporting import say
@@ -30,6 +29,8 @@ def home_cap(env: Environment) -> int | None:
 
 def uv_variables(env: Environment) -> dict[str, str]:
     """Return the variables that keep uv's cache in a capped home, where it can be pruned."""
+    if env.read_only:
+        return {"UV_NO_CACHE": "1"}
     if home_cap(env) is None:
         return {}
     cache = contents.uv_cache_of(env.home)
@@ -60,7 +61,7 @@ def room_for(folder: Path, env: Environment | None) -> Iterator[None]:
 
 
 def prune_home(home: Path, cap: int) -> int:
-    """Shrink the home to `cap`, giving up even the lists of packages. Returns the bytes freed."""
+    """Shrink the home to `cap`, giving up even the lists of packages. Return the bytes freed."""
     before = contents.home_space(home)
     if before.total <= cap:
         return 0
@@ -95,7 +96,7 @@ def _remove_install(folder: Path) -> bool:
         if is_free:
             # From here on it counts as unfinished, should the removal be interrupted.
             contents.INSTALL.claim(folder)
-            contents.INSTALL.remove_inside(folder, folder / INSTALL_MARKER)
+            contents.INSTALL.remove_inside(folder, folder / contents.INSTALL_MARKER)
             contents.INSTALL.remove(folder)
             return True
     return False

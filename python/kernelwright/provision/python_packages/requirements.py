@@ -18,6 +18,14 @@ from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
 
 
+class Preferred(str):
+    """One of our pins, as name==version. Its version gives way to all that the project requires."""
+
+    @property
+    def name(self) -> str:
+        return self.partition("==")[0]
+
+
 def parse_requirements(texts: Iterable[str], python: Release) -> list[Requirement]:
     """Parse requirements, and return those that apply to this Python, without their markers."""
     applying = []
@@ -26,7 +34,9 @@ def parse_requirements(texts: Iterable[str], python: Release) -> list[Requiremen
             requirement = Requirement(text)
         except InvalidRequirement:
             raise InputError(
-                f"{text!r} is not a requirement.", 'Write it like "numpy>=2" or "name @ URL".'
+                f"{text!r} is not a requirement.",
+                'Write it like "numpy>=2" or "name @ URL".',
+                code="bad-requirement",
             ) from None
         if applies(requirement, python):
             requirement.marker = None
@@ -43,12 +53,12 @@ def with_build_tools(
     kept = [each for each in wanted if _is_kept(each, floor, torch)]
     kept.append(Requirement(f"setuptools>={floor}"))
     pins = {pin.name: pin for pin in parse_requirements(table("pins")["build_tools"], python)}
-    # What a pin already satisfies is left out, so that more projects share an environment.
     rest = [each for each in kept if each.name not in pins or not _admits(each, pins[each.name])]
     for requirement in rest:
         pins.pop(requirement.name, None)
-    rest += [each for each in kept if each.name not in pins]
-    return sorted({*map(str, rest), *map(str, pins.values())})
+    # Where the pins meet all that is wanted, they stand alone, so that projects share them.
+    required = sorted(set(map(str, kept))) if rest else []
+    return [*required, *map(Preferred, pins.values())]
 
 
 def _is_kept(wanted: Requirement, floor: Version, torch: TorchInstall | None) -> bool:

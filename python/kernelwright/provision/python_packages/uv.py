@@ -1,15 +1,15 @@
-"""Running uv with the user's index and network settings, and none of their other ones."""
+"""Running uv, through which every package index is reached."""
 
 from __future__ import annotations
 
-import configparser
 import importlib.metadata
-import os
+import json
 import platform
+import re
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +18,32 @@ from kernelwright.config import read_toml
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
-from kernelwright.files import write_atomically
+from kernelwright.files import read_json, write_atomically
 from kernelwright.provision import pins
 from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.home.in_use import using_downloads
 from kernelwright.provision.home.room import uv_variables
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, UNLOCKED, PythonPackage
+from kernelwright.provision.python_packages.index_settings import Access, user_access
+from kernelwright.provision.python_packages.requirements import Preferred
 from kernelwright.versions import FreeThreaded, Release, running_python
 
 # Before Python 3.12, a thread can see this table half filled while another makes first use of it.
 # Cells provision in threads, and `find_uv_bin` and `packaging` read it, so it is filled on import.
 sysconfig.get_config_vars()
 
-# Each of these would change what is installed, or where.
-_AMBIENT_PREFIXES = (
-    *("PYTHON", "VIRTUAL_ENV", "CONDA_PREFIX", "UV_PYTHON", "UV_SYSTEM_PYTHON", "UV_PROJECT"),
-    *("UV_MANAGED_PYTHON", "UV_NO_MANAGED_PYTHON", "UV_VENV_", "UV_WORKING_DIR", "UV_CONSTRAINT"),
-    *("UV_OVERRIDE", "UV_TORCH_BACKEND", "UV_COMPILE_BYTECODE", "UV_REQUIRE_HASHES"),
-    "UV_NO_VERIFY_HASHES",
-)
-_PATH_VARIABLES = ("UV_CACHE_DIR", "UV_CONFIG_FILE", "SSL_CERT_FILE")
-_ADVICE = (
-    "Check the names and versions, the network and the free disk space. "
+#: uv also finds "no solution" when it was turned away, and then says one of these.
+_TURNED_AWAY = re.compile(r"could not be queried|returned a 403|network was disabled")
+_NETWORK_ADVICE = (
+    "Check the network, your login and the free disk space. "
     "To use a mirror, set UV_DEFAULT_INDEX or PIP_INDEX_URL."
 )
 
 
 class NoSuchWheelError(ProvisionError):
     """The index answered, and has no packages that fit."""
+
+    code = "no-fitting-package"
 
 
 def create_venv(
@@ -56,22 +54,22 @@ def create_venv(
     env: Environment,
     *options: str,
     excluded: Sequence[str] = (),
+    access: Access | None = None,
 ) -> tuple[str, ...]:
     """Make a venv that meets `requirements`, and return name==version of all that it holds.
 
     Unless `pinned` is None, it may hold only those packages. `options` go to `uv pip install`.
     """
     run(["venv", "--no-project", "--python", interpreter, prefix], f"create {prefix}", env)
-    write_atomically(prefix / "excluded.txt", "\n".join(excluded))
     command = ["pip", "install", f"--python={prefix / 'bin/python'}", *options]
-    command.append(f"--excludes={prefix / 'excluded.txt'}")
-    goal, advice = f"install {', '.join(requirements)}", _ADVICE
+    goal, advice = f"install {', '.join(requirements)}", ""
+    lists = {"excludes": excluded}
     if pinned is not None:
         pins.require_pinned_files(requirements, pinned)
-        write_atomically(prefix / "locked.txt", "\n".join(map(pins.constraint, pinned)))
-        command += [f"--constraints={prefix / 'locked.txt'}", "--verify-hashes"]
+        lists["constraints"] = list(map(pins.constraint, pinned))
         goal, advice = f"{goal} as {LOCK_NAME} has them", RELOCK
-    run([*command, "--", *requirements], goal, env, advice)
+    _run_preferring(command, requirements, goal, env, advice=advice, lists=lists, access=access)
+    forget_credentials(site_dir(prefix))
     packages = installed_packages([site_dir(prefix)])
     if pinned is not None:
         pins.require_only(pinned, packages)
@@ -84,25 +82,34 @@ def resolve(
     env: Environment,
     *options: str,
     excluded: Sequence[str] = (),
+    access: Access | None = None,
 ) -> list[dict[str, Any]]:
-    """Return what an install would take, as entries of a pylock.toml. No wheel is fetched.
+    """Return what an install would take, as entries of a pylock.toml.
 
-    Each entry gains the `url` of its wheel and sdist. `options` go to `uv pip compile`.
+    A file is fetched only if its index lists no hash. `options` go to `uv pip compile`.
     """
-    with tempfile.TemporaryDirectory(prefix="kernelwright-") as name:
-        wanted, unwanted, result = (Path(name, each) for each in ("in", "not", "pylock.toml"))
-        write_atomically(unwanted, "\n".join(excluded))
-        write_atomically(wanted, "\n".join(requirements))
-        command = ["pip", "compile", str(wanted), f"--output-file={result}", "--generate-hashes"]
-        command += [f"--excludes={unwanted}", *target_options(python, env), *options]
-        run(command, f"find {', '.join(requirements)}", env)
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+        result = Path(folder, "pylock.toml")
+        command = ["pip", "compile", f"--output-file={result}", "--generate-hashes"]
+        command += [*target_options(python, env), *options]
+        goal, lists = f"find {', '.join(requirements)}", {"excludes": excluded}
+        _run_preferring(command, requirements, goal, env, lists=lists, access=access)
         entries: list[dict[str, Any]] = (read_toml(result) or {}).get("packages", [])
-        for entry in entries:
-            file = next(iter(entry.get("wheels", ())), None) or entry.get("archive", {})
-            entry["url"] = file.get("url") or Path(name, file.get("path", "")).resolve().as_uri()
-            if "path" in entry.get("sdist", ()):
-                entry["sdist"]["url"] = Path(name, entry["sdist"]["path"]).resolve().as_uri()
         return entries
+
+
+def _run_preferring(
+    command: list[str], requirements: Sequence[str], goal: str, env: Environment, **options: Any
+) -> None:
+    """Run uv on `requirements`. If they conflict, try again without the versions that we prefer."""
+    relaxed = [each.name if isinstance(each, Preferred) else each for each in requirements]
+    try:
+        run(command, goal, env, requirements=requirements, **options)
+    except NoSuchWheelError:
+        if relaxed == list(requirements):
+            raise
+        goal = goal.replace(", ".join(requirements), ", ".join(relaxed))
+        run(command, goal, env, requirements=relaxed, **options)
 
 
 def target_options(python: Release, env: Environment) -> list[str]:
@@ -114,11 +121,6 @@ def target_options(python: Release, env: Environment) -> list[str]:
         # uv has no option for the GIL, and asks the interpreter.
         interpreter = provision_interpreter(python, env, UNLOCKED)
     return [f"--python={interpreter}", version, f"--python-platform={system}"]
-
-
-def index_options(index: str | None) -> list[str]:
-    """Return the options that put `index`, if there is one, before the user's own."""
-    return [f"--index={index}"] if index else []
 
 
 def site_dir(prefix: Path) -> Path:
@@ -135,53 +137,51 @@ def installed_packages(site_dirs: Sequence[Path]) -> tuple[str, ...]:
     return tuple(f"{name}=={version}" for name, version in sorted(versions.items()))
 
 
-def clean_variables(env: Environment) -> dict[str, str]:
-    """Return the variables for uv: the user's index and network settings, also from pip's."""
-    variables = {
-        name: value
-        for name, value in env.variables.items()
-        if not name.startswith(_AMBIENT_PREFIXES) and name != "UV_EXCLUDE"
-    }
-    if not (env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL")) and (url := _pip_index(env)):
-        variables["UV_DEFAULT_INDEX"] = url
-    if not env.get("SSL_CERT_FILE") and (certificates := env.get("PIP_CERT")):
-        variables["SSL_CERT_FILE"] = certificates
-    for name in _PATH_VARIABLES:
-        if variables.get(name):
-            variables[name] = os.path.abspath(variables[name])
-    return variables
+def forget_credentials(site: Path) -> None:
+    """Take the query out of each address that uv noted. It drops a login itself, but no token."""
+    for file in site.glob("*.dist-info/direct_url.json"):
+        origin, record = read_json(file), file.with_name("RECORD")
+        if "?" in origin["url"]:
+            write_atomically(file, json.dumps({**origin, "url": origin["url"].partition("?")[0]}))
+            write_atomically(
+                record, re.sub(rb"(direct_url\.json),.*", rb"\1,,", record.read_bytes())
+            )
 
 
-def _pip_index(env: Environment) -> str | None:
-    if url := env.get("PIP_INDEX_URL"):
-        return url
-    home = Path(env.get("HOME") or os.path.expanduser("~"))
-    config = Path(env.get("XDG_CONFIG_HOME") or home / ".config")
-    uv_files = (f"{config}/uv/uv.toml", "/etc/uv/uv.toml", env.get("UV_CONFIG_FILE") or "")
-    if any(map(os.path.exists, uv_files)):
-        return None
-    files = ("/etc/pip.conf", home / ".pip/pip.conf", config / "pip/pip.conf")
-    parser = configparser.RawConfigParser()
-    try:
-        parser.read([*files, env.get("PIP_CONFIG_FILE") or ""])
-    except (configparser.Error, UnicodeError):
-        return None
-    urls = (parser.get(section, "index-url", fallback="") for section in ("install", "global"))
-    return next(filter(None, urls), None)
+def run(
+    arguments: process.Command,
+    goal: str,
+    env: Environment,
+    advice: str = "",
+    *,
+    requirements: Sequence[str] = (),
+    lists: Mapping[str, Sequence[str]] | None = None,
+    access: Access | None = None,
+) -> None:
+    """Run uv. Should it fail, the error says that it could not `goal`.
 
-
-def run(arguments: process.Command, goal: str, env: Environment, advice: str = _ADVICE) -> None:
-    """Run uv. Should it fail, the error says that it could not `goal`."""
+    `lists` has the lines for options that take a file, such as "constraints".
+    """
+    import tomli_w
     from uv import find_uv_bin
 
+    settings, variables = access or user_access(env)
     command = [find_uv_bin(), "--color=never", "--no-python-downloads", *arguments]
-    if arguments[0] == "pip" and (env.switch("UV_NO_INDEX") or env.switch("PIP_NO_INDEX")):
-        command.insert(command.index("pip") + 2, "--no-index")  # uv itself reads neither.
-    # From the root folder, uv finds no project whose [tool.uv] could apply.
-    with using_downloads(env.home):
-        variables = clean_variables(env) | uv_variables(env)
-        done = process.capture(command, env=variables, cwd="/", check=False)
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as name, using_downloads(env):
+        files = {f"--{option}=": lines for option, lines in (lists or {}).items() if lines}
+        if requirements:
+            files["" if "compile" in arguments else "--requirements="] = requirements
+        files["--config-file="] = [tomli_w.dumps(settings)]
+        for number, (option, lines) in enumerate(files.items()):
+            write_atomically(Path(name, str(number)), "\n".join(lines))
+            command.append(f"{option}{name}/{number}")
+        # From the root folder, uv finds no project whose [tool.uv] could apply.
+        done = process.capture(command, env=variables | uv_variables(env), cwd="/", check=False)
     if done.status:
         tail = "\n".join(done.output.strip().splitlines()[-20:])
-        kind = NoSuchWheelError if "No solution found" in done.stderr else ProvisionError
-        raise kind(f"uv could not {goal}:\n{tail}", advice)
+        message = f"uv could not {goal}:\n{tail}"
+        if "No solution found" in done.stderr and not _TURNED_AWAY.search(done.stderr):
+            raise NoSuchWheelError(message, advice or "Check those names and versions.")
+        if "Hash mismatch" in done.stderr:
+            raise ProvisionError(message, advice, code="wrong-hash")
+        raise ProvisionError(message, advice or _NETWORK_ADVICE)

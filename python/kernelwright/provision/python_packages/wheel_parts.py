@@ -1,64 +1,134 @@
-"""A few files out of a large wheel on a package index. uv finds it, so mirrors work."""
+"""Finding large wheels on an index, and taking a few files out of one, without fetching it."""
 
 from __future__ import annotations
 
 import io
+import os
+import platform
+import re
 import shutil
+import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from kernelwright.environment import Environment
-from kernelwright.provision.python_packages import uv
-from kernelwright.provision.python_packages.http_reads import HttpReader
-from kernelwright.provision.python_packages.index_settings import reader_for
-from kernelwright.provision.python_packages.remote_zip import RemoteFile
-from kernelwright.reporting import say
-from kernelwright.versions import Release
+from packaging.requirements import Requirement
+from packaging.version import Version
 
-_ONLY_WHEELS = "--only-binary=:all:"
-READ_ERRORS = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+from kernelwright.config import read_toml
+from kernelwright.environment import Environment
+from kernelwright.files import write_atomically
+from kernelwright.provision.python_packages import uv
+from kernelwright.provision.python_packages.index_settings import Access, torch_access
+from kernelwright.reporting import say
+from kernelwright.versions import Release, known_torches, parse_python
+
+_FIRST_WINDOW, _LARGEST_WINDOW = 1 << 18, 1 << 25
+_TIMEOUT_SECONDS = 180
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class Located(NamedTuple):
-    """A wheel on an index, with what is needed to ask uv for it again."""
+    """One release of a package, with what is needed to ask uv for it again."""
 
     name: str
     version: str
-    url: str
-    python: Release
-    index_url: str | None
+    #: The address of each of its wheels for this kind of machine.
+    urls: list[str]
+    index: str | None = None
+    hashes: frozenset[str] = frozenset()
+
+    @property
+    def pythons(self) -> frozenset[Release]:
+        """The Pythons that it has a wheel of its own for."""
+        tags = re.findall(r"-(cp3\d\dt?)-[^-/]+\.whl", " ".join(self.urls))
+        return frozenset(parse_python(tag, self.name) for tag in tags)
 
 
 def locate(
-    requirement: str, python: Release, index: str | None, env: Environment, *options: str
+    requirements: Sequence[str],
+    python: Release | None,
+    index: str | None,
+    env: Environment,
+    *,
+    with_needs: bool = False,
+    oldest: bool = False,
 ) -> list[Located]:
-    """Return the wheels that installing `requirement` would take."""
-    python = Release(*python)  # What is read from these wheels doesn't depend on the GIL.
-    options = (_ONLY_WHEELS, *uv.index_options(index), *options)
-    return [
-        Located(each["name"], each.get("version", ""), each["url"], python, index)
-        for each in uv.resolve([requirement], python, env, *options)
-    ]
+    """Return the release that meets the first requirement on `index`, and then all others.
+
+    Without an index, the user's own is asked. Without a Python, any will do.
+    """
+    if python:
+        return _locate(requirements, f"== '{Release(*python)}'", index, env, with_needs, oldest)
+    # uv wants a solution for the first Python of a range, which a new release may have dropped.
+    newest = max(each.newest_python for each in known_torches().values())
+    try:
+        return _locate(requirements, ">= '3.10'", index, env, with_needs, oldest)
+    except uv.NoSuchWheelError as error:
+        if "Python" not in error.message:
+            raise
+        return _locate(requirements, f">= '{newest}'", index, env, with_needs, oldest)
+
+
+def _locate(
+    texts: Sequence[str],
+    pythons: str,
+    index: str | None,
+    env: Environment,
+    with_needs: bool,
+    oldest: bool,
+) -> list[Located]:
+    """Ask `uv lock`, which alone tells a wheel's address without fetching it for a hash."""
+    import tomli_w
+
+    wanted, machine, access = Requirement(texts[0]), platform.machine(), torch_access(index, env)
+    marker = f"sys_platform == 'linux' and platform_machine == '{machine}'"
+    where = [f"{marker} and python_version {pythons}"]
+    options: dict[str, Any] = {"environments": where, "required-environments": where}
+    if index and not wanted.url:
+        options["index"] = [{"name": "named", "url": access.settings["index"][0]["url"]}]
+        options["sources"] = {wanted.name: {"index": "named"}}
+    if not with_needs:
+        access.settings["dependency-metadata"] = [{"name": wanted.name}]
+    project = {"name": "query", "version": "0", "requires-python": ">=3.9", "dependencies": texts}
+    found = []
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+        document = {"project": project, "tool": {"uv": {**options, "workspace": {}}}}
+        write_atomically(Path(folder, "pyproject.toml"), tomli_w.dumps(document))
+        command = ["lock", f"--project={folder}", f"--python={sys.executable}", "--no-build"]
+        command.append(f"--resolution={'lowest-direct' if oldest else 'highest'}")
+        uv.run(command, f"find {wanted}" + (f" on {index}" if index else ""), env, access=access)
+        for package in (read_toml(Path(folder, "uv.lock")) or {})["package"]:
+            wheels, source = package.get("wheels", ()), package["source"]
+            place = Path(folder, source.get("registry") or source.get("path", ""))
+            urls = [each.get("url") or _file_url(place / each.get("path", "")) for each in wheels]
+            urls = [each for each in urls if re.search(rf"(linux.*{machine}|any)\.whl", each)]
+            hashes = frozenset(each.get("hash", "").removeprefix("sha256:") for each in wheels)
+            found.append(Located(package["name"], package["version"], urls, index, hashes))
+    # For a range of Pythons there may be several releases.
+    releases = [each for each in found if each.name == wanted.name]
+    chosen = (min if oldest else max)(releases, key=lambda each: Version(each.version))
+    return [chosen, *(each for each in found if each.name not in (wanted.name, "query"))]
+
+
+def _file_url(path: Path) -> str:
+    return Path(os.path.normpath(path)).as_uri()
 
 
 def fetch_files(
     wheel: Located, is_wanted: Callable[[str], object], folder: Path, env: Environment
 ) -> None:
     """Extract the wanted files into `folder`, by range requests or else from the whole wheel."""
-    reader = reader_for(wheel.index_url, env)
     try:
-        if env.switch("UV_OFFLINE") and not wheel.url.startswith("file:"):
-            raise OSError("only what uv has in its cache may be used")
-        with open_remote(wheel.url, reader) as file, zipfile.ZipFile(file) as archive:
+        with _opened(wheel, env) as file, zipfile.ZipFile(file) as archive:
             for entry in sorted(archive.infolist(), key=lambda each: each.header_offset):
                 if is_wanted(entry.filename):
                     archive.extract(entry, folder)
-    except READ_ERRORS as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         say(f"Fetching all of {wheel.name} {wheel.version}, as it can't be read in parts: {error}")
         _fetch_whole(wheel, is_wanted, folder, env)
 
@@ -68,12 +138,11 @@ def _fetch_whole(
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:
-        requirement = f"{wheel.name}=={wheel.version}"
-        if wheel.url.startswith("file:"):
-            requirement = f"{wheel.name} @ {wheel.url}"
-        command = ["pip", "install", "--no-deps", _ONLY_WHEELS, f"--target={name}", requirement]
-        command += [*uv.target_options(wheel.python, env), *uv.index_options(wheel.index_url)]
-        uv.run(command, f"download {requirement}", env)
+        wanted = wheel.urls[0] if wheel.urls[0].startswith("file:") else "==".join(wheel[:2])
+        python = Release(*max(wheel.pythons, default=sys.version_info[:2]))
+        command = ["pip", "install", "--no-deps", "--only-binary=:all:", f"--target={name}", wanted]
+        command += uv.target_options(python, env)
+        uv.run(command, f"download {wanted}", env, access=torch_access(wheel.index, env))
         for path in Path(name).rglob("*"):
             member = path.relative_to(name)
             if path.is_file() and is_wanted(member.as_posix()):
@@ -81,8 +150,86 @@ def _fetch_whole(
                 shutil.copyfile(path, folder / member)
 
 
-def open_remote(url: str, reader: HttpReader) -> IO[bytes]:
-    """Open the file at this address, of which only the parts that are read will be fetched."""
+def _opened(wheel: Located, env: Environment) -> IO[bytes]:
+    url = wheel.urls[0]
     if url.startswith("file:"):
         return open(unquote(urlsplit(url).path), "rb")
-    return io.BufferedReader(RemoteFile(url, reader))
+    if env.switch("UV_OFFLINE"):
+        raise OSError("only what uv has in its cache may be used")
+    return io.BufferedReader(_RemoteFile(url, torch_access(wheel.index, env)))
+
+
+def _login_for(url: str, access: Access) -> tuple[str, str] | None:
+    """Return the login of an index on the same server: in its address, or by its name."""
+    named = [f"{each.get('name', '')}={each['url']}" for each in access.settings["index"]]
+    texts = [*named, access.settings.get("index-url", "")]
+    texts += [value for name, value in access.variables.items() if re.match("UV_.*INDEX", name)]
+    for name, index in re.findall(r"(?:([\w.-]*)=)?(https?://\S+)", " ".join(texts)):
+        address, wanted = urlsplit(index), urlsplit(url)
+        stem = "UV_INDEX_" + re.sub(r"\W", "_", name.upper())
+        user = unquote(address.username or "") or access.variables.get(f"{stem}_USERNAME", "")
+        password = unquote(address.password or "") or access.variables.get(f"{stem}_PASSWORD", "")
+        server = (address.scheme, address.netloc.rpartition("@")[2])
+        if (user or password) and server == (wanted.scheme, wanted.netloc):
+            return user, password
+    return None
+
+
+class _RemoteFile(io.RawIOBase):
+    """A file that is read by HTTP ranges, which grow while it is read in order."""
+
+    def __init__(self, url: str, access: Access) -> None:
+        import requests
+        from urllib3.util import Retry
+
+        retry = Retry(3, status_forcelist=_PASSING_STATUSES, backoff_factor=0.25)
+        self._url, self._session = url, requests.Session()
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        self._session.auth = _login_for(url, access)
+        self._certificates = access.variables.get("SSL_CERT_FILE") or True
+        self._position, self._window = 0, _FIRST_WINDOW
+        self._start, (self._held, self._size) = 0, self._get(0, 1)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._size)[whence]
+        if position < 0:
+            raise OSError("a position before the start of the file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        end = self._start + len(self._held)
+        if not self._start <= self._position < end:
+            in_order = self._position == end
+            self._window = min(2 * self._window, _LARGEST_WINDOW) if in_order else _FIRST_WINDOW
+            length = min(self._window, self._size - self._position)
+            self._start, self._held = self._position, self._get(self._position, length)[0]
+        piece = memoryview(self._held)[self._position - self._start :][: len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def _get(self, start: int, length: int) -> tuple[bytes, int]:
+        """Fetch a range, and return its bytes with the size of the whole file."""
+        wanted = f"{start}-{start + length - 1}"
+        with self._session.get(
+            self._url,
+            headers={"Range": f"bytes={wanted}", "Accept-Encoding": "identity"},
+            timeout=_TIMEOUT_SECONDS,
+            verify=self._certificates,
+            stream=True,
+        ) as response:
+            response.raise_for_status()
+            given, _, size = response.headers.get("Content-Range", "").partition("/")
+            if given != f"bytes {wanted}" or len(response.content) != length:
+                raise OSError("the server doesn't serve ranges")
+            return response.content, int(size)

@@ -15,18 +15,17 @@ from kernelwright.compat import cuda_in_label, cuda_label
 from kernelwright.config import Target
 from kernelwright.config.values import LATEST, NIGHTLY, is_one_torch
 from kernelwright.environment import Environment
-from kernelwright.errors import ConfigError
+from kernelwright.errors import ConfigError, ProvisionError
 from kernelwright.matrix import torch_builds
 from kernelwright.matrix.targets import Pair, complete, usual_torch
 from kernelwright.provision.lock_file import active_lock, locked_torches
 from kernelwright.provision.pins import LOCK_NAME
-from kernelwright.provision.torch.listing import (
-    ListedWheel,
-    UnreadIndexError,
-    cuda_of_wheel,
-    listed_wheels,
-)
+from kernelwright.provision.python_packages.uv import NoSuchWheelError
+from kernelwright.provision.python_packages.wheel_parts import Located, locate
 from kernelwright.versions import Release, known_torches
+
+_OFFLINE_SWITCHES = ("UV_OFFLINE", "UV_NO_INDEX", "PIP_NO_INDEX")
+_IMPATIENT = {"UV_HTTP_TIMEOUT": "5", "UV_HTTP_RETRIES": "1"}
 
 
 class TorchAxis:
@@ -50,7 +49,11 @@ class TorchAxis:
         if not versions:
             oldest, *_, newest = known_torches()
             advice = [f"Releases from {oldest} to {newest} are known.", *self.notes]
-            raise ConfigError(f"No release of torch is in the range {wanted}.", " ".join(advice))
+            raise ConfigError(
+                f"No release of torch is in the range {wanted}.",
+                " ".join(advice),
+                code="no-such-torch",
+            )
         pairs = [self._pair(str(each), target.cuda, is_named=False) for each in versions]
         if wanted == LATEST:
             return ([pair for pair in pairs if not pair.problem] or pairs)[-1:]
@@ -75,9 +78,18 @@ class TorchAxis:
             older = [each for each in known if each < max(locked.values())]
             return sorted((_newest_patches(older, wanted) | locked).values())
         if torch_builds.may_admit_newer(wanted):
-            listed = [wheel.version for wheel in self._listed(None) if not wheel.version.local]
-            known += [each for each in listed if each > known[0]]
+            known += self._newer_versions(wanted)
         return sorted(_newest_patches(known, wanted).values())
+
+    def _newer_versions(self, wanted: SpecifierSet) -> list[Version]:
+        """Return the newest patch of each release on the index that is newer than our tables."""
+        versions = []
+        wanted &= f">{torch_builds.known_versions()[-1]}"
+        while (found := self._find(str(wanted))) and not Version(found.version).is_prerelease:
+            version = Version(Version(found.version).public)
+            versions.append(version)
+            wanted &= f"<{version.major}.{version.minor}"
+        return versions
 
     def _pair(self, version: str, cuda: Release | None, *, is_named: bool) -> Pair:
         """Pair one version with `cuda`, or else with the CUDA of its usual build."""
@@ -115,11 +127,10 @@ class TorchAxis:
         if is_newer:
             on_pypi = self._usual_cuda(version)
             if on_pypi == pair.cuda or (on_pypi is None and is_named):
-                return pair._replace(pythons=_pythons_of(version, self._listed(None)))
+                return pair._replace(pythons=self._pythons_of(version.public, None))
         if is_newer or self._env.get(torch_builds.MIRROR_VARIABLE):
             build = self._from_pytorch(pair, pair.cuda)
-            listed = self._listed(build.torch.index)
-            if pythons := _pythons_of(Version(build.torch.version), listed):
+            if pythons := self._pythons_of(build.torch.version, build.torch.index):
                 return build._replace(pythons=pythons)
         unknown = f"No build of torch {version} for CUDA {pair.cuda} is known"
         if is_named and on_pypi and on_pypi.major == pair.cuda.major:
@@ -141,41 +152,75 @@ class TorchAxis:
         for locked, cuda in sorted(self._locked):
             if Version(locked.public) == version:
                 return cuda
-        wheel = next((each for each in self._listed(None) if each.version == version), None)
-        try:
-            return cuda_of_wheel(wheel, self._env) if wheel else None
-        except UnreadIndexError as error:
-            raise ConfigError(error.message, "Try again, or name its CUDA version.") from None
+        if found := self._find(f"=={version}"):
+            for each in self._ask(f"=={version}", None, max(found.pythons, default=None)):
+                if each.name.startswith(("cuda-toolkit", "nvidia-cuda-runtime")):
+                    return Release.of(each.version)
+        return None
 
     def _newest_nightly(self, cuda: Release) -> str:
         versions = [each for each, toolkit in self._locked if toolkit == cuda]
         if not any(each.is_devrelease for each in versions):
             index = torch_builds.pytorch_index(cuda, self._env, nightly=True)
-            versions = [wheel.version for wheel in listed_wheels(index, self._env)]
+            versions = [Version(each.version) for each in self._ask(">=0.dev0", index)[:1]]
         nightlies = [each for each in versions if each.is_devrelease]
         if not nightlies:
             raise ConfigError(
-                f"PyTorch's index has no nightly for CUDA {cuda}.", "Name another CUDA version."
+                f"PyTorch's index has no nightly for CUDA {cuda}.",
+                "Name another CUDA version.",
+                code="no-such-torch",
             )
         return str(max(nightlies))
 
-    def _listed(self, index: str | None) -> list[ListedWheel]:
-        """Return the wheels on an index, or none, with a note, if it can't be asked."""
+    def _pythons_of(self, version: str, index: str | None) -> frozenset[Release]:
+        found = self._find(f"=={version}", index)
+        return found.pythons if found else frozenset()
+
+    def _find(self, specifier: str, index: str | None = None) -> Located | None:
+        """Return the newest torch in a range, or None, with a note if the index can't be asked."""
         try:
-            return listed_wheels(index, self._env)
-        except UnreadIndexError as error:
+            return next(iter(self._ask(specifier, index)), None)
+        except ProvisionError as error:
             newest = torch_builds.known_versions()[-1]
-            self.notes.append(f"{error.message} Our tables serve, which end at torch {newest}.")
-            return []
+            self.notes.append(f"Our tables serve, which end at torch {newest}. {error.message}")
+            return None
+
+    def _ask(
+        self, specifier: str, index: str | None, needs_for: Release | None = None
+    ) -> list[Located]:
+        for switch in _OFFLINE_SWITCHES:
+            if self._env.switch(switch):
+                raise ProvisionError(f"No index is asked, as {switch} is set.")
+        variables = tuple({**_IMPATIENT, **self._env.variables}.items())
+        answer = ask_index(specifier, index, needs_for, variables)
+        if isinstance(answer, ProvisionError):
+            raise answer
+        return answer
+
+
+@functools.cache
+def ask_index(
+    specifier: str,
+    index: str | None,
+    needs_for: Release | None,
+    variables: tuple[tuple[str, str], ...],
+) -> list[Located] | ProvisionError:
+    """Return the newest torch in a range, with what it needs under a Python, or else the failure.
+
+    It writes nothing. A process asks each question once, so that all its plans agree.
+    """
+    env = Environment(dict(variables), read_only=True)
+    try:
+        return locate([f"torch{specifier}"], needs_for, index, env, with_needs=bool(needs_for))
+    except NoSuchWheelError:
+        return []
+    except ProvisionError as error:
+        return error
 
 
 def _newest_patches(versions: list[Version], wanted: SpecifierSet) -> dict[Release, Version]:
     admitted = [each for each in sorted(versions) if each in wanted and not each.is_prerelease]
     return {Release(each.major, each.minor): each for each in admitted}
-
-
-def _pythons_of(version: Version, wheels: list[ListedWheel]) -> frozenset[Release]:
-    return frozenset(wheel.python for wheel in wheels if wheel.version == version)
 
 
 def _newest_usual_cuda() -> Release:

@@ -2,29 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright import process
 from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
+from kernelwright.files import read_json, write_json
 from kernelwright.provision.conda import channel
 from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.install_dir import InstallDir
-from kernelwright.provision.pins import UNLOCKED, Pins
+from kernelwright.provision.pins import UNLOCKED, Pins, PythonPackage
 from kernelwright.provision.python_packages import uv
+from kernelwright.provision.python_packages.index_settings import clean_variables, torch_access
+from kernelwright.provision.python_packages.wheel_parts import locate
 from kernelwright.reporting import say
+from kernelwright.stamps import stamp_of
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.versions import Release, known_torches
 
+#: Lists the hashes that the index gave for the packages of an install without a lock.
+_HASHES = "kernelwright-hashes.json"
+
 
 def torch_dir(python: Release, source: TorchSource, env: Environment, pins: Pins) -> InstallDir:
-    return InstallDir.named(
-        env.home / "envs" / f"torch-{source.release}-py{python}",
-        [*source_identity(source), *pins.python_recipe],
-        f"torch {source.version} for Python {python} from {place_of(source)}",
-        "bin/python",
-    )
+    """Return the install's folder. Under a lock, the usual one serves if it holds the same."""
+    stem = env.home / "envs" / f"torch-{source.release}-py{python}"
+    description = f"torch {source.version} for Python {python} from {place_of(source)}"
+    usual = InstallDir.named(stem, source_identity(source), description, "bin/python")
+    if pins.torch is None or _holds(usual, pins.torch):
+        return usual
+    recipe = [*source_identity(source), *map(repr, pins.torch)]
+    return InstallDir.named(stem, recipe, description, "bin/python")
+
+
+def _holds(directory: InstallDir, pinned: Sequence[PythonPackage]) -> bool:
+    """Whether an install has just the pinned packages, from files with those hashes."""
+    hashes = read_json(directory.folder / _HASHES) or {}
+    wanted = {f"{pin.name}=={pin.version}": set(pin.sha256) for pin in pinned}
+    has_same_releases = wanted.keys() == set(directory.contents() or ())
+    return has_same_releases and all(wanted[key].issubset(hashes.get(key, ())) for key in wanted)
 
 
 def place_of(source: TorchSource) -> str:
@@ -34,7 +53,11 @@ def place_of(source: TorchSource) -> str:
 
 def source_identity(source: TorchSource) -> list[str]:
     """Return what tells one torch from another, as part of an install's recipe."""
-    return [channel.subdir(), requirement_of(source), source.index or "", _identity(source.wheel)]
+    if source.wheel and not source.wheel.is_file():
+        message = f"The torch wheel {source.wheel} does not exist."
+        raise InputError(message, "Correct its path.", code="no-torch")
+    stamp = str(stamp_of(source.wheel)) if source.wheel else ""  # A hash would cost seconds.
+    return [channel.subdir(), requirement_of(source), source.index or "", stamp]
 
 
 def installed_torch(python: Release, source: TorchSource, env: Environment) -> TorchInstall | None:
@@ -51,8 +74,17 @@ def provision_torch(
 
     def install() -> tuple[str, ...]:
         interpreter = provision_interpreter(python, env, pins)
-        wanted, options = [requirement_of(source), "numpy"], uv.index_options(source.index)
-        packages = uv.create_venv(directory.folder, interpreter, wanted, pins.torch, env, *options)
+        wanted, access = [requirement_of(source), "numpy"], torch_access(source.index, env)
+        if source.index:
+            # uv would go on to the user's own index if this one had no torch at all.
+            locate(wanted[:1], python, source.index, env)
+        packages = uv.create_venv(
+            directory.folder, interpreter, wanted, pins.torch, env, access=access
+        )
+        with contextlib.suppress(ProvisionError):  # Without hashes, a lock only installs it again.
+            found = locate(wanted, python, source.index, env, with_needs=True)
+            hashes = {f"{each.name}=={each.version}": sorted(each.hashes) for each in found}
+            write_json(directory.folder / _HASHES, hashes)
         _check_import(directory, env)
         return packages
 
@@ -80,6 +112,7 @@ def check_cuda(torch: TorchInstall, cuda: Release) -> None:
             f"torch {torch.version} was built with {built}, but this cell uses CUDA {cuda}.",
             f"Choose a torch that is built for CUDA {cuda}{examples}, or name an index or a wheel "
             "that has such a build" + (f", or use CUDA {torch.cuda}." if torch.cuda else "."),
+            code="wrong-torch-build",
         )
     if torch.cuda != cuda:
         say(
@@ -95,12 +128,13 @@ def _check_import(directory: InstallDir, env: Environment) -> None:
         "if importlib.util.find_spec('setuptools'): import torch.utils.cpp_extension"
     )
     command: process.Command = [directory.folder / "bin/python", "-I", "-c", script]
-    done = process.capture(command, env=uv.clean_variables(env), check=False)
+    done = process.capture(command, env=clean_variables(env), check=False)
     if done.status:
         cause = (done.output.strip().splitlines() or [f"exit status {done.status}"])[-1]
         raise ProvisionError(
             f"{directory.description} was installed, but can't be imported: {cause}",
             "Choose a torch that runs on this machine, and check LD_LIBRARY_PATH.",
+            code="broken-torch",
         )
 
 
@@ -108,12 +142,3 @@ def requirement_of(source: TorchSource) -> str:
     if source.wheel:
         return f"torch @ {source.wheel.absolute().as_uri()}"
     return f"torch=={source.version}"
-
-
-def _identity(wheel: Path | None) -> str:
-    if wheel is None:
-        return ""
-    if not wheel.is_file():
-        raise InputError(f"The torch wheel {wheel} does not exist.", "Correct its path.")
-    found = wheel.stat()  # hashing it would cost seconds on every run
-    return f"{found.st_size} {found.st_mtime_ns}"

@@ -55,7 +55,7 @@ def provision_headers(
     directory = headers_dir(source, env)
 
     def install() -> tuple[str, ...]:
-        found = locate(requirement_of(source), python, source.index, env)
+        found = locate([requirement_of(source)], python, source.index, env, with_needs=True)
         wheels = [each for each in found if each.name == "torch" or each.name.startswith("nvidia-")]
         fetch = functools.partial(
             fetch_files, is_wanted=_WANTED.fullmatch, folder=directory.folder, env=env
@@ -63,7 +63,7 @@ def provision_headers(
         with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             list(pool.map(reporting_here(fetch), wheels))
         write_atomically(directory.folder / "torch/__init__.py", _NO_IMPORT)
-        exports = provision_exports(source, python, env)
+        exports = provision_exports(source, env)
         write_stubs(exports, directory.folder / "torch/lib", host, env)
         return uv.installed_packages([directory.folder])
 
