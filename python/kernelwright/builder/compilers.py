@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sysconfig
 from pathlib import Path
 
@@ -96,6 +98,8 @@ def _with_toolkit(
     key = digest(repr(toolkit), *map(str, sites), torch.version if torch else "")
     folder = env.cache_dir / "views" / key[:16]
     with locked(folder / "lock"):
+        with contextlib.suppress(OSError):
+            os.utime(folder)  # A view that is long unused is pruned.
         return compilers._replace(toolkit=toolkit, view=toolkit_view(toolkit, sites, folder))
 
 

@@ -72,6 +72,8 @@ def install(options: argparse.Namespace, env: Environment) -> int:
             to_stdout(note)
         cell = cell_for(target, project, options.archs, env, system=system)
         dist = dist_for(source.name, target, env)
+        if dist.folder.is_dir():
+            dist.folder.touch()  # One that is long unused is pruned.
         with build_display(env) as watch:
             run = TargetRun(project, dist, env, watch=watch, target=target)
             (outcome,) = run.build([cell])

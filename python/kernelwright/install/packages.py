@@ -189,7 +189,7 @@ class _Install:
             self._uv(["--no-deps", f"{package.name}==={found.version}"], access=access)
 
     def _uv(self, arguments: list[str | Path], **options: Any) -> None:
-        command = ["pip", "install", f"--python={self._target.program}", f"--prefix={self._prefix}"]
+        command = ["pip", "install", f"--python={self._target.python}", f"--prefix={self._prefix}"]
         uv.run(
             [*command, *arguments], f"install {self.own.name}", self._env, self._advice, **options
         )

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import re
-import shutil
 import string
 import sys
+import tarfile
 import tempfile
 import urllib.parse
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -17,16 +18,20 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from kernelwright.environment import Environment
-from kernelwright.errors import CommandError, InputError, ProvisionError
-from kernelwright.files import write_atomically
+from kernelwright.errors import BuildError, CommandError, InputError, ProvisionError
+from kernelwright.files import sha256_of, write_atomically
 from kernelwright.project.checkout.git import git
 from kernelwright.provision.python_packages import uv
+from kernelwright.provision.python_packages.index_settings import user_access
 from kernelwright.reporting import say
 from kernelwright.versions import Release, running_python
+from kernelwright.wheel import source_archive
 
 _ARCHIVE = re.compile(r"\.(?:tar(?:\.(?:gz|bz2|xz))?|tgz|zip)$")
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
 _KINDS = "Name a folder, an sdist, git+URL[@ref], or a requirement such as name==1.2."
+#: What uv is told that an archive holds. It then doesn't hold it to its file's name.
+_ANY_NAME = "kernelwright-source"
 #: uv has no command that only fetches an sdist. It unpacks one for a Python to build, and this
 #: line of a .pth file ends that Python before any code of the project runs, taking the files.
 _HAND_OVER = (
@@ -72,7 +77,7 @@ def _fetch(text: str, scratch: Path, python: Release, env: Environment) -> Sourc
         message = f"{text} is a wheel, which is built already."
         raise InputError(message, "Install it with pip.", code="no-sdist")
     if not _URL.search(text) and Path(text).is_file():
-        return _from_url(Path(text).absolute().as_uri(), scratch, python, env)
+        return _unpacked(Path(text), scratch)
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
@@ -83,7 +88,7 @@ def _fetch(text: str, scratch: Path, python: Release, env: Environment) -> Sourc
     if requirement.url:
         return _from_url(requirement.url, scratch, python, env)._replace(name=name, extras=extras)
     sdist = _find_sdist(requirement, python, env)
-    return _unpacked(sdist, name, scratch, python, env)._replace(extras=extras)
+    return _through_uv(sdist, name, scratch, python, env)._replace(extras=extras)
 
 
 def _find_sdist(requirement: Requirement, python: Release, env: Environment) -> str:
@@ -122,15 +127,18 @@ def _from_url(url: str, scratch: Path, python: Release, env: Environment) -> Sou
         source = _cloned(parts, scratch, env)
     elif parts.scheme == "file" and path.is_dir():
         source = Source(path, _plain_name(path.name), is_fetched=False)
-    elif parts.scheme in ("file", "http", "https") and (ending := _ARCHIVE.search(path.name)):
-        if parts.scheme == "file" and path.is_file():
-            # uv would hold the project to the name and version that the file's name suggests.
-            address = Path(shutil.copyfile(path, scratch / f"source{ending[0]}")).as_uri()
-        name = _plain_name(path.name.removesuffix(ending[0]))
+    elif parts.scheme == "file":
+        if path.is_file() and options.get("sha256") not in (None, sha256_of(path)):
+            raise ProvisionError(f"{path} has another SHA-256 than was named.", code="wrong-hash")
+        source = _unpacked(path, scratch)
+    elif parts.scheme in ("http", "https") and _ARCHIVE.search(path.name):
+        name = _plain_name(_ARCHIVE.sub("", path.name))
         line = urllib.parse.quote(f"{address}#{fragment}", safe=string.punctuation).rstrip("#")
-        source = _unpacked(line, name, scratch, python, env, depth=len(inner.parts))
+        source = _through_uv(
+            f"{_ANY_NAME} @ {line}", name, scratch, python, env, depth=len(inner.parts)
+        )
     else:
-        advice = _KINDS if parts.scheme == "file" else f"For a repository, write git+{address}."
+        advice = f"For a repository, write git+{address}."
         raise InputError(f"{address} is not an sdist.", advice, code="no-sdist")
     folder = source.folder / inner
     if not (folder.is_dir() and folder.resolve().is_relative_to(source.folder.resolve())):
@@ -138,7 +146,7 @@ def _from_url(url: str, scratch: Path, python: Release, env: Environment) -> Sou
     return source._replace(folder=folder, name=_plain_name(folder.resolve().name))
 
 
-def _unpacked(
+def _through_uv(
     line: str, name: str, scratch: Path, python: Release, env: Environment, depth: int = 0
 ) -> Source:
     """Have uv fetch and unpack an sdist, whose project lies `depth` folders deep in it."""
@@ -149,14 +157,14 @@ def _unpacked(
     hand_over = _HAND_OVER.format(top="./" + "../" * depth, folder=str(folder))
     write_atomically(uv.site_dir(venv) / "hand-over.pth", hand_over)
     command = ["pip", "install", f"--python={venv}", f"--python-version={Release(*python)}"]
-    command += ["--no-cache", "--no-deps", "--no-sources", "--no-build-isolation"]
+    command += ["--no-cache", "--no-deps", "--no-build-isolation", "--no-binary=:all:"]
+    access = user_access(env)
+    access.settings["dependency-metadata"] = [{"name": _ANY_NAME, "version": "0"}]
     try:
-        uv.run([*command, "--no-binary=:all:"], f"fetch {name}", env, requirements=[line])
-    except ProvisionError as error:
+        uv.run(command, f"fetch {name}", env, requirements=[line], access=access)
+    except ProvisionError:
         if folder.exists():
             return Source(folder, name, is_fetched=True)
-        if line.startswith("file:") and error.code == ProvisionError.code:
-            raise InputError(error.message, _KINDS, code="no-sdist") from None
         raise
     raise InputError(f"{name} has nothing to compile.", "Install it with pip.", code="no-sdist")
 
@@ -191,6 +199,33 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) ->
             code="no-such-source",
         ) from None
     return Source(folder, name, is_fetched=True)
+
+
+def _unpacked(archive: Path, scratch: Path) -> Source:
+    name = _plain_name(_ARCHIVE.sub("", archive.name))
+    folder = scratch / "unpacked" / name
+    try:
+        if tarfile.is_tarfile(archive):
+            source_archive.unpack(archive, folder)
+        else:
+            _unzip(archive, folder)
+    except (BuildError, FileNotFoundError, zipfile.BadZipFile) as error:
+        raise InputError(f"{archive} is not an sdist: {error}", _KINDS, code="no-sdist") from None
+    folder.mkdir(parents=True, exist_ok=True)
+    return Source(folder, name, is_fetched=True)
+
+
+def _unzip(archive: Path, folder: Path) -> None:
+    """Unpack a zip file without its top folder."""
+    with zipfile.ZipFile(archive) as zipped:
+        for member in zipped.infolist():
+            parts = member.filename.split("/")[1:]
+            if ".." in parts:
+                raise zipfile.BadZipFile(f"{member.filename} lies outside it.")
+            if parts and not member.is_dir():
+                is_executable = bool(member.external_attr >> 16 & 0o100)
+                content = zipped.read(member)
+                write_atomically(folder.joinpath(*parts), content, executable=is_executable)
 
 
 def _plain_name(text: str) -> str:

@@ -96,7 +96,7 @@ def python_env_around(
         if not is_met or each.url or each.extras or each.name in tools:
             wanted.append(each)
     # Our own GCC needs a Python whose headers are whole, and the target's may have none.
-    base = target.base_program if system else provision_interpreter(target.release, env, UNLOCKED)
+    base = target.base_python if system else provision_interpreter(target.release, env, UNLOCKED)
     return _tools_env(target.release, base, wanted, target.torch, target.import_dirs, [], env)
 
 

@@ -97,7 +97,7 @@ def test_a_wrong_source_is_explained(shelf, source, code):
     assert raised.value.code == code
 
 
-def test_an_archive_keeps_its_modes_and_runs_no_backend_of_its_own(shelf, tmp_path):
+def test_an_archive_keeps_its_modes_and_runs_no_backend_of_its_own(shelf, stand_in, tmp_path):
     top, trace = tmp_path / "a b-1.0", tmp_path / "ran"
     table = "[build-system]\nrequires = []\nbuild-backend = 'shutil'\nbackend-path = ['.']"
     write_atomically(top / "in/pyproject.toml", f"{table}\n[project]\nname = 'c'\nversion = '2'")
@@ -105,8 +105,10 @@ def test_an_archive_keeps_its_modes_and_runs_no_backend_of_its_own(shelf, tmp_pa
     write_atomically(top / "tool", "", executable=True)
     for kind in ("zip", "gztar"):
         archive = Path(shutil.make_archive(top, kind, tmp_path, top.name))
-        with opened(f"{archive.as_uri()}#subdirectory=in", Environment.current()) as found:
-            assert os.access(found.folder / "../tool", os.X_OK)
+        stand_in.files[f"/{archive.name}"] = archive.read_bytes()
+        for url in (archive.as_uri(), f"{stand_in.url}/{archive.name}"):
+            with opened(f"{url}#subdirectory=in", Environment.current()) as found:
+                assert os.access(found.folder / "../tool", os.X_OK)
     assert not trace.exists()
 
 

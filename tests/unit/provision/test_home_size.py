@@ -105,6 +105,18 @@ def test_the_command_shows_and_prunes_only_what_is_ours(use, home, monkeypatch, 
     assert [name for name in theirs + ours if (home / name).exists()] == theirs
 
 
+def test_idle_views_and_results_of_installs_are_pruned(home, monkeypatch):
+    gone = ["cache/views/a/.view.json", "installs/a-0/cell/a-1.whl", "installs/a-0/logs/cell.log"]
+    kept = ["cache/views/new/.view.json", "installs/new/manifest.json", "installs/b-0/notes.txt"]
+    for name in gone + kept:
+        write_atomically(home / name, "{}")
+    for folder in ("cache/views/a", "installs/a-0", "installs/b-0"):
+        os.utime(home / folder, (0, 0))
+    monkeypatch.setattr(os, "environ", {"KERNELWRIGHT_HOME": str(home)})
+    assert main(["cache", "prune"]) == 0
+    assert [name for name in gone + kept if (home / name).exists()] == kept
+
+
 def cell(torch, name):
     return Cell(Release(13, 0), TorchSource(torch), Release(3, 12), ArchSet(), name)
 

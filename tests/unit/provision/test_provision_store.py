@@ -45,8 +45,8 @@ def test_a_second_caller_waits_and_does_not_install(slot, monkeypatch):
     waiting, results = threading.Event(), []
     second = threading.Thread(target=lambda: results.append(slot.ensure(lambda: ["second"])))
 
-    monkeypatch.setattr("kernelwright.files._PATIENCE_SECONDS", 0.05)
-    monkeypatch.setattr("kernelwright.files._name_holder", lambda path: waiting.set())
+    monkeypatch.setattr("kernelwright.files.PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("kernelwright.files.notify", lambda text: waiting.set())
 
     def install():
         second.start()

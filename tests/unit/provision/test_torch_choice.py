@@ -100,14 +100,15 @@ def test_newer_releases_are_found_on_the_indexes(plan, stand_in, tmp_path):
     stand_in.publish_torch("whl/cu132", "2.90.1+cu132", "13.2", abi="cp312")
     assert builds(plan(f'torch = ">={NEWEST}"'))[1:] == ["2.90.1 13.4"]
     stand_in.missing_status = 403
-    assert builds(plan('torch = "latest"\ncuda = ["13.0", "13.2"]')) == ["2.90.1+cu132 13.2"]
+    assert builds(plan('torch = "latest"\ncuda = "13.2"')) == ["2.90.1+cu132 13.2"]
+    assert not plan('torch = "latest"\ncuda = "13.0"').notes
     matrix = plan('torch = "latest"\npython = ["3.12", "3.13"]')
     assert builds(matrix) == ["2.90.1 13.4"]
     assert "exists for Python 3.12, not 3.13" in matrix.dropped[0].reason
     stand_in.requests.clear()
     plan('torch = "latest"')
     assert not stand_in.requests
-    assert [each.name for each in tmp_path.iterdir()] == ["project"]
+    assert not (tmp_path / "home").exists() and not (tmp_path / "user/.cache").exists()
 
 
 @pytest.mark.parametrize("variables", [{"UV_OFFLINE": "1"}, {}])

@@ -17,6 +17,7 @@ from kernelwright.ownership import (
     CELL_FOLDER,
     FolderKind,
     ForeignFilesError,
+    files_in,
     remove_recognised,
 )
 
@@ -27,6 +28,13 @@ LIBRARY_NAME = re.compile(KEY.pattern + r"\.(?P<checksum>[0-9a-f]{9,})\.so")
 
 _IDLE_SECONDS = 7 * 24 * 3600
 _PRUNE_EVERY_SECONDS = 30
+_VIEW = FolderKind("view of a toolkit", recognise=lambda folder: (folder / ".view.json").is_file())
+#: It holds the wheel and the logs of one `install`, unless the user has put something beside them.
+_INSTALL_RESULTS = FolderKind(
+    "folder of an install",
+    recognise=lambda folder: all(map(_RESULT_NAME.fullmatch, files_in(folder))),
+)
+_RESULT_NAME = re.compile(r"[^/]+/[^/]+\.whl|logs/.+|manifest\.json|\.[^/]+")
 
 
 class Stored(NamedTuple):
@@ -76,6 +84,10 @@ def prune(env: Environment, cap: int) -> int:
         _remove_if_idle(folder, CELL_FOLDER)
     for folder in env.cache_dir.glob("builds/*/"):
         _remove_if_idle(folder, BUILD_FOLDER)
+    for folder in env.cache_dir.glob("views/*/"):
+        _remove_if_idle(folder, _VIEW)
+    for folder in env.home.glob("installs/*/"):
+        _remove_if_idle(folder, _INSTALL_RESULTS)
     return total - left
 
 

@@ -85,9 +85,19 @@ def space_of(folders: Iterable[Path]) -> Space:
     return Space(total, own)
 
 
-def is_linked_elsewhere(folder: Path) -> bool:
-    """Whether an install shares files with this unpacked download."""
-    return any(status.st_nlink > 1 for status in _files_below(folder))
+def unlinked_downloads(home: Path) -> list[Path]:
+    """Return the unpacked packages that no install shares its files with.
+
+    Its largest file stands for a package, as uv joins equal files of different ones.
+    """
+    downloads, cache = home / "downloads", uv_cache_of(home)
+    links_inside = Counter(status.st_ino for status in _files_below(downloads))
+    unlinked = []
+    for package in (*downloads.glob("packages/*/"), *cache.glob("archive-v*/*")):
+        largest = max(_files_below(package), key=lambda status: status.st_size, default=None)
+        if largest is None or largest.st_nlink <= links_inside[largest.st_ino]:
+            unlinked.append(package)
+    return [*unlinked, *cache.glob(".tmp*")]
 
 
 def _files_below(top: Path) -> Iterator[os.stat_result]:

@@ -106,14 +106,16 @@ def _remove_unlinked_downloads(home: Path) -> None:
     """Remove each unpacked package that no install links to. Its installer can fetch it again."""
     uv_cache = contents.uv_cache_of(home)
     with locked(use_lock_of(home / "downloads")):
-        for package in (home / "downloads/packages").glob("*/"):
+        for package in contents.unlinked_downloads(home):
             with contextlib.suppress(OSError, ForeignFilesError):
-                if not contents.is_linked_elsewhere(package):
-                    contents.CONDA_PACKAGE.remove(package)
-        for package in (*uv_cache.glob("archive-v*/*"), *uv_cache.glob(".tmp*")):
-            with contextlib.suppress(OSError, ForeignFilesError):
-                if not contents.is_linked_elsewhere(package):
+                if package.is_relative_to(uv_cache):
                     contents.UV_CACHE.remove_inside(uv_cache, package)
+                else:
+                    contents.CONDA_PACKAGE.remove(package)
+        if contents.UV_CACHE.owns(uv_cache):
+            # uv keeps a further link to each file, under the name of its content.
+            for file in uv_cache.glob("files-v*/**/*"):
+                remove_recognised(file, lambda path: path.lstat().st_nlink == 1)
 
 
 def _remove_lists(home: Path) -> None:

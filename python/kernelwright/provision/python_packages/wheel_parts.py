@@ -39,7 +39,7 @@ class Located(NamedTuple):
     version: str
     #: The address of each of its wheels for this kind of machine.
     urls: list[str]
-    index: str | None = None
+    index_url: str | None = None
     hashes: frozenset[str] = frozenset()
 
     @property
@@ -142,7 +142,7 @@ def _fetch_whole(
         python = Release(*max(wheel.pythons, default=sys.version_info[:2]))
         command = ["pip", "install", "--no-deps", "--only-binary=:all:", f"--target={name}", wanted]
         command += uv.target_options(python, env)
-        uv.run(command, f"download {wanted}", env, access=torch_access(wheel.index, env))
+        uv.run(command, f"download {wanted}", env, access=torch_access(wheel.index_url, env))
         for path in Path(name).rglob("*"):
             member = path.relative_to(name)
             if path.is_file() and is_wanted(member.as_posix()):
@@ -156,7 +156,7 @@ def _opened(wheel: Located, env: Environment) -> IO[bytes]:
         return open(unquote(urlsplit(url).path), "rb")
     if env.switch("UV_OFFLINE"):
         raise OSError("only what uv has in its cache may be used")
-    return io.BufferedReader(_RemoteFile(url, torch_access(wheel.index, env)))
+    return io.BufferedReader(_RemoteFile(url, torch_access(wheel.index_url, env)))
 
 
 def _login_for(url: str, access: Access) -> tuple[str, str] | None:
