@@ -29,12 +29,12 @@ LIBRARY_NAME = re.compile(KEY.pattern + r"\.(?P<checksum>[0-9a-f]{9,})\.so")
 _IDLE_SECONDS = 7 * 24 * 3600
 _PRUNE_EVERY_SECONDS = 30
 _VIEW = FolderKind("view of a toolkit", recognise=lambda folder: (folder / ".view.json").is_file())
+_RESULT_NAME = re.compile(r"[^/]+/[^/]+\.whl|logs/.+|manifest\.json|\.[^/]+")
 #: It holds the wheel and the logs of one `install`, unless the user has put something beside them.
 _INSTALL_RESULTS = FolderKind(
     "folder of an install",
     recognise=lambda folder: all(map(_RESULT_NAME.fullmatch, files_in(folder))),
 )
-_RESULT_NAME = re.compile(r"[^/]+/[^/]+\.whl|logs/.+|manifest\.json|\.[^/]+")
 
 
 class Stored(NamedTuple):
