@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import kernelwright
 from kernelwright.config import load_config
 from kernelwright.gpu_testing.run_suites import record_results
 from kernelwright.jit.stamp import read_stamp
@@ -112,6 +113,7 @@ def test_a_library_with_an_old_stamp_is_loaded(tmp_path, name, kernel):
     code = f"from demo._kernels import *; k = {kernel}; print(k.load().answer(), k.served.route)"
     variables = {
         "PATH": os.defpath,
+        "PYTHONPATH": str(Path(kernelwright.__file__).parents[1]),
         "CUDA_VISIBLE_DEVICES": "",
         "KERNELWRIGHT_NO_COMPILE": "1",
         "KERNELWRIGHT_HOME": str(tmp_path / "home"),

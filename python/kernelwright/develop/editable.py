@@ -3,37 +3,54 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import sys
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from kernelwright import stamps
 from kernelwright.builder.compile_commands import write_compile_commands
+from kernelwright.cell import Cell
+from kernelwright.config import Config
+from kernelwright.config.switches import Switches
+from kernelwright.develop import import_hook
 from kernelwright.develop.editor_commands import compile_commands
-from kernelwright.develop.hooked_wheel import with_import_hook
 from kernelwright.develop.last_build import LastBuild
-from kernelwright.develop.request import (
-    EDITABLE_FOLDER,
-    Request,
-    folder_for,
-    lock_of,
-    variables_to_keep,
-    without_secrets,
-)
-from kernelwright.develop.script_build import in_place_workspace, remove_products, run_backend
+from kernelwright.develop.request import EDITABLE_FOLDER, Request, folder_for, has_request, lock_of
+from kernelwright.develop.script_build import remove_products, run_backend
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, KernelwrightError
-from kernelwright.files import locked, read_json, sha256_of, write_atomically, write_json
+from kernelwright.files import (
+    digest,
+    is_plain,
+    locked,
+    private_temp_folder,
+    read_json,
+    sha256_of,
+    write_atomically,
+    write_json,
+)
 from kernelwright.install.packages import install_wheel
 from kernelwright.install.settings import with_needed_settings
 from kernelwright.install.target import TargetEnvironment, cell_for, find_target
 from kernelwright.launcher.cache.maintenance import prune_if_due
-from kernelwright.pipeline.tools import tools_for_target
-from kernelwright.pipeline.workspace import Workspace
+from kernelwright.launcher.events import ScriptReads
+from kernelwright.launcher.journal import Journal
+from kernelwright.launcher.shims import write_shims
+from kernelwright.ownership import CELL_FOLDER
+from kernelwright.pipeline.tools import Tools, tools_for_target
+from kernelwright.pipeline.workspace import Workspace, prepare_workspace
 from kernelwright.project.declared import build_requirements
-from kernelwright.reporting import reporting_to, say, to_nowhere, write_line
+from kernelwright.reporting import reporting_to, say, to_nowhere
+from kernelwright.wheel.archive import Member, installed_name, open_wheel, pack
 
 #: Holds the hash of the wheel that was last installed.
 _INSTALLED_NAME = "installed.json"
+_START_WATCH = "from kernelwright.develop import script_watch\n\nscript_watch.install()\n"
+_START_REBUILD = (
+    "import sys; sys.path[0] = sys.argv[1]; "
+    "from kernelwright.develop.rebuild import main; sys.exit(main(sys.argv[2]))"
+)
 
 
 def install_editable(
@@ -48,30 +65,26 @@ def install_editable(
 ) -> None:
     """Install the checkout in `source`, so that an import after an edit rebuilds it."""
     if not source.is_dir():
-        raise InputError(f"{source} is not a folder.", "Only a checkout can be installed with -e.")
+        advice = "Only a checkout can be installed with -e."
+        raise InputError(f"{source} is not a folder.", advice, code="not-a-checkout")
     project = with_needed_settings(source.resolve(), settings, target.torch.release, env)
     cell = cell_for(target, project, archs, env, system=system)
-    request = Request(
-        project=str(project.root),
-        python=str(target.python),
-        archs=str(cell.archs),
-        system=system,
-        debug=debug,
-        settings=dict(settings),
-        variables=variables_to_keep(env),
-    )
+    python = str(target.python)
+    request = Request(str(project.root), python, str(cell.archs), system, debug, dict(settings))
     folder = folder_for(project.root, target.prefix, env)
     with locked(lock_of(folder)):
         EDITABLE_FOLDER.claim(folder)
         folder.chmod(0o700)
-        request.write(folder)
+        if not has_request(folder):  # An earlier install keeps its request until this one works.
+            request.write(folder)
         write_json(folder / _INSTALLED_NAME, None)
         say(f"Building in {project.root}" + (f" for {cell.archs}" if cell.archs else ""))
-        build_with_script(request, folder, request.environment(env)).stamp_if_unchanged(folder)
+        variables = {**env.variables, import_hook.REBUILDING: "1"}
+        build_with_script(request, folder, Environment(variables))
 
 
-def build_with_script(request: Request, folder: Path, env: Environment) -> LastBuild:
-    """Run the project's own build, install its wheel if that differs, and return the record."""
+def build_with_script(request: Request, folder: Path, env: Environment) -> None:
+    """Run the project's own build, install its wheel if that differs, and store the record."""
     root = Path(request.project)
     target = _without_checkout(find_target(Path(request.python), env), root)
     with reporting_to(to_nowhere):  # These choices were shown when the project was installed.
@@ -80,38 +93,38 @@ def build_with_script(request: Request, folder: Path, env: Environment) -> LastB
     config = project.config
     tools = tools_for_target(target, cell, build_requirements(root, config), env)
 
+    work = folder / "work"
+    if not is_plain(work):
+        work = private_temp_folder() / "editable" / digest(str(folder))[:16]
     last = LastBuild.read(folder)
-    LastBuild([]).write(folder)
-    remove_products(last)
-    space = in_place_workspace(folder, root, cell, config, tools, env, debug=request.debug)
+    LastBuild(last.products).write(folder)
+    remove_products(last, Journal(work / "launcher"))
+    space = _in_place_workspace(work, request, cell, config, tools, env)
+    torches = [each / "torch/version.py" for each in (*target.import_dirs, target.torch.site_dir)]
     log_file = folder / "build.log"
     try:
-        with log_file.open("w", buffering=1, encoding="utf-8", errors="replace") as log:
-            result, record = run_backend(space, tools, config, lambda line: write_line(line, log))
-    finally:
-        space.journal.start()  # It holds the variables, and those may hold passwords.
-    if isinstance(result, KernelwrightError):
-        record.write(folder)
-        raise type(result)(
-            result.message, f"{result.advice}\nFull log: {log_file}".strip(), code=result.code
-        )
+        built, record = run_backend(space, config, torches, last, log_file)
+    except KernelwrightError as error:
+        advice = f"{error.advice}\nFull log: {log_file}".strip()
+        raise type(error)(error.message, advice, code=error.code) from None
+    asked = {name for each in space.journal.events(ScriptReads) for name in each.variables}
+    request = request.keeping(asked, env)
 
-    _write_for_editors(record, space, folder)
-    wheel = with_import_hook(result, record.binaries, folder, env)
-    if read_json(folder / _INSTALLED_NAME) != sha256_of(wheel):
-        install_wheel(wheel, target, env)
-        write_json(folder / _INSTALLED_NAME, sha256_of(wheel))
-    record = record._replace(variables=without_secrets(space.variables))
-    record.write(folder)
-    prune_if_due(env)
-    return record
-
-
-def _write_for_editors(record: LastBuild, space: Workspace, folder: Path) -> None:
     text = compile_commands(record.commands, space.settings, space.variables)
-    if not write_compile_commands(space.project, text):
+    if not write_compile_commands(root, text):
         write_atomically(folder / "compile_commands.json", text)
         say(f"For ours, start clangd with --compile-commands-dir={folder}")
+    wheel, private_name = _with_import_hook(built, root, record.binaries, folder, env)
+    if read_json(folder / _INSTALLED_NAME) != sha256_of(wheel):
+        install_wheel(wheel, target, env)
+    request._replace(private_file=str(target.site_dir / private_name)).write(folder)
+    write_json(folder / _INSTALLED_NAME, sha256_of(wheel))
+    is_tied = cell.torch_abi == "tied" and _links_torch(record)
+    write_atomically(folder / import_hook.TORCH_NAME, target.torch.version if is_tied else "")
+    record.write(folder)
+    space.journal.start()  # It holds a copy of each binary.
+    record.stamp_if_unchanged(folder, request.project)
+    prune_if_due(env)
 
 
 def _without_checkout(target: TargetEnvironment, project: Path) -> TargetEnvironment:
@@ -122,3 +135,74 @@ def _without_checkout(target: TargetEnvironment, project: Path) -> TargetEnviron
         if not each.is_relative_to(project) or each.name == "site-packages"
     ]
     return dataclasses.replace(target, import_dirs=tuple(import_dirs))
+
+
+def _in_place_workspace(
+    work: Path, request: Request, cell: Cell, config: Config, tools: Tools, env: Environment
+) -> Workspace:
+    """Set up a cell that builds in the checkout itself. Its files stay after the build."""
+    CELL_FOLDER.renew(work)
+    duties = tools.duties._replace(records_invocations=True, real_paths=True)
+    tools = tools._replace(duties=duties._replace(line_info=request.debug))
+    project, env = Path(request.project), Switches(env, config.env_prefix).with_max_jobs()
+    space = prepare_workspace(work, project, project, cell, config, tools, env)
+    # No repair follows, so the binaries find their libraries where the link did.
+    library_dirs = [tools.torch.library_dir, *space.view.library_dirs]
+    run_paths = [word for each in library_dirs for word in ("-Xlinker", f"-rpath={each}")]
+    link_flags = [*space.settings.link_flags, *run_paths]
+    settings = space.settings._replace(debug_info=False, link_flags=link_flags)
+    write_shims(settings)
+    # The watcher comes first, as the cell's hook expects to be called by the script itself.
+    site_customize = Path(settings.folder, "python/sitecustomize.py")
+    write_atomically(site_customize, _START_WATCH + site_customize.read_text())
+    return dataclasses.replace(space, settings=settings)
+
+
+def _links_torch(record: LastBuild) -> bool:
+    words = [word for command in record.commands for word in command.words]
+    return any(Path(word).name.startswith(("-ltorch", "libtorch", "-lc10")) for word in words)
+
+
+def _with_import_hook(
+    wheel: Path, project: Path, binaries: Collection[str], folder: Path, env: Environment
+) -> tuple[Path, str]:
+    """Write a copy of the wheel into `folder` that rebuilds by the request there.
+
+    Return it, and the name of an empty file in it that makes room for the request's private part.
+    """
+    package_parent = Path(stamps.__file__).parents[1]
+    command = [sys.executable, "-E", "-c", _START_REBUILD, str(package_parent), str(folder)]
+    with open_wheel(wheel) as archive:
+        names = set()
+        for name, member in archive.members.items():
+            if name.endswith(".dist-info/top_level.txt"):
+                names.update(b"".join(member.chunks()).decode().split())
+            elif name.endswith(".so") and (place := installed_name(name)):
+                names.add(place.partition("/")[0].partition(".")[0])
+        homes = {}
+        for binary in sorted(binaries):
+            for parent in Path(binary).parents:
+                if parent.name in names and parent.parent.is_relative_to(project):
+                    homes[parent.name] = str(parent.parent)
+        own_name = archive.name.replace("-", "_")
+        top_names = sorted({*names, own_name, *map(_top_name, binaries)})
+        # A .pth file is read in the locale's encoding.
+        arguments = ascii((str(folder), command, top_names, sorted(binaries), homes))
+        module = f"_kernelwright_editable_{own_name}"
+        hook = Path(import_hook.__file__).read_text().replace(stamps.__name__, f"{module}_stamps")
+        added = {
+            f"{module}.pth": f"import {module}; {module}.install{arguments}\n",
+            f"{module}.py": hook,
+            f"{module}_stamps.py": Path(stamps.__file__).read_text(),
+            f"{module}.json": "",
+        }
+        members = {name: Member.of(text.encode()) for name, text in added.items()}
+        return pack(folder / wheel.name, {**archive.members, **members}, env), f"{module}.json"
+
+
+def _top_name(binary: str) -> str:
+    """Return the outermost package that holds a binary, or else its own name as a module."""
+    top = Path(binary)
+    while (top.parent / "__init__.py").is_file():
+        top = top.parent
+    return top.name.partition(".")[0]

@@ -11,7 +11,7 @@ from kernelwright import process
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.compile_commands import EDITOR_MACRO
 from kernelwright.develop.commands import Command
-from kernelwright.launcher.command_line import FOLDER_OPTIONS, MACRO_OPTIONS, read_gcc
+from kernelwright.launcher.command_line import FOLDER_OPTIONS, MACRO_OPTIONS
 from kernelwright.launcher.settings import Settings
 
 #: The options that decide what a source means. clang knows few of nvcc's others, nor all of GCC's.
@@ -44,13 +44,9 @@ def compile_commands(
 def _source_flags(command: Command, cxx_std: int | None) -> list[str]:
     """Return the command's include folders, macros and language options, in GCC's spelling."""
     line, flags = command.line, []
-    is_nvcc = command.shim.endswith("/nvcc")
-    handed_on = re.findall(r"""[^,\s"']+""", " ".join(line.values("-Xcompiler")))
-    for argument in (*line, *read_gcc(handed_on)):
+    for argument in command.host_line:
         if argument.name in (*FOLDER_OPTIONS, *MACRO_OPTIONS):
-            is_list = is_nvcc and argument.name != "-D"
-            for value in argument.value.split(",") if is_list else [argument.value]:
-                flags += [argument.name, value]
+            flags += [argument.name, argument.value]
         elif _MEANINGFUL.fullmatch(argument.name):
             flags.append(argument.name)
     if standard := f"c++{cxx_std}" if cxx_std else line.last("-std"):

@@ -1,17 +1,21 @@
 """Brings the binaries of an editable install up to date before they are loaded.
 
-kernelwright copies this file into the environment, where a .pth file calls `install` at every start
-of Python. So it stands alone, and imports nothing until the project is asked for.
+kernelwright copies this file and its stamps module into the environment, where a .pth file calls
+`install` at every start of Python. So it imports nothing until the project is asked for.
 """
 
+import _imp
 import os
 import sys
 
 #: Set for a rebuild and all that it starts, which may import the project in their turn.
 REBUILDING = "KERNELWRIGHT_REBUILDING"
-#: Two lines of JSON, with the marks of every input at a time when nothing needed building. The
-#: first has what people edit, and the second the headers of torch and the compilers.
+#: Two lines of JSON, with the stamp of every input at a time when nothing needed building. The
+#: first has what people edit, and the second the headers of torch and the compilers. The hooks that
+#: earlier releases installed read it too. True stands for a path that only has to exist.
 STAMP_NAME = "stamp"
+#: Holds the version of the torch that the binaries are tied to, if they are.
+TORCH_NAME = "torch-version"
 
 
 class Rebuilder:
@@ -20,59 +24,78 @@ class Rebuilder:
     def __init__(
         self, folder: str, command: list[str], top_names: list[str], binaries: list[str]
     ) -> None:
-        self._folder, self._command = folder, command
-        self._top_names, self._binaries = set(top_names), set(binaries)
+        self._folder, self._command, self._top_names = folder, command, set(top_names)
+        self._binaries = binaries
         self._file_names = {os.path.basename(each) for each in binaries}
-        self._module_names = {each.partition(".")[0] for each in self._file_names}
         self._has_checked = self._watches_ctypes = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        top, *below = name.split(".")
-        if top in self._top_names and (not below or below[-1] in self._module_names):
+        if name in self._top_names:
             self.refresh()
         elif name == "ctypes":
             self.watch_ctypes()
 
+    def watch_extensions(self) -> None:
+        """Rebuild before an extension module is loaded, whether by its name or by its path."""
+        real_create = _imp.create_dynamic
+
+        def create_dynamic(spec, *file):  # type: ignore[no-untyped-def]
+            self._before_loading(spec.origin)
+            return real_create(spec, *file)
+
+        _imp.create_dynamic = create_dynamic
+
     def watch_ctypes(self) -> None:
-        """Also rebuild before ctypes opens a binary by its path, as torch.ops.load_library does."""
+        """Rebuild before ctypes opens a binary by its path, as torch.ops.load_library does."""
         if self._watches_ctypes:
             return
         self._watches_ctypes = True
         import _ctypes
 
-        real_dlopen = _ctypes.dlopen
-
-        def dlopen(path: "str | None", *mode: int) -> int:
-            if path and self._is_ours(os.fsdecode(path)):
-                self.refresh()
-            return real_dlopen(path, *mode)  # type: ignore[arg-type]
-
         holder = sys.modules.get("ctypes")
-        setattr(holder or _ctypes, "_dlopen" if holder else "dlopen", dlopen)
+        owner, attribute = (holder, "_dlopen") if holder else (_ctypes, "dlopen")
+        real_dlopen = getattr(owner, attribute)
+
+        def dlopen(path: "str | None", *mode: int) -> object:
+            self._before_loading(path)
+            return real_dlopen(path, *mode)
+
+        setattr(owner, attribute, dlopen)
 
     def refresh(self) -> None:
         if not self._is_fresh():
             self._rebuild()
+        self._require_its_torch()
         self._has_checked = True
 
-    def _is_ours(self, path: str) -> bool:
-        return path in self._file_names or os.path.realpath(path) in self._binaries
+    def _before_loading(self, path: "str | None") -> None:
+        name = os.fsdecode(path or "")
+        if os.path.islink(name):
+            name = os.path.realpath(name)
+        if os.path.basename(name) not in self._file_names:
+            return
+        if name in self._file_names or os.path.realpath(name) in map(
+            os.path.realpath, self._binaries
+        ):
+            self.refresh()
 
     def _is_fresh(self) -> bool:
         import json
 
+        from kernelwright.stamps import first_changed
+
         try:
             with open(os.path.join(self._folder, STAMP_NAME), "rb") as file:
                 edited, installed = file.readlines()
-            lines = [edited] if self._has_checked else [edited, installed]
-            return all(
-                marks(path) == before for line in lines for path, before in json.loads(line).items()
-            )
+            stamps = json.loads(edited) | ({} if self._has_checked else json.loads(installed))
         except (OSError, ValueError):
             return False
+        asked_for = {path: stamps.pop(path) for path in list(stamps) if stamps[path] is True}
+        return all(map(os.path.exists, asked_for)) and not first_changed(stamps)
 
     def _rebuild(self) -> None:
         """Run the rebuild, which prints progress to stderr and the cause of a failure to stdout."""
+        import importlib
         import subprocess
 
         if not os.path.exists(self._command[0]):
@@ -90,22 +113,62 @@ class Rebuilder:
         if done.returncode:
             cause = done.stdout.decode(errors="replace").strip()
             raise ImportError(cause or f"The rebuild ended with status {done.returncode}.")
+        importlib.invalidate_caches()
+
+    def _require_its_torch(self) -> None:
+        """Refuse a torch that a rebuild doesn't see, such as one on this process's PYTHONPATH."""
+        with open(os.path.join(self._folder, TORCH_NAME)) as file:
+            built_for = file.read()
+        running = built_for and _torch_version()
+        if running and running != built_for:
+            raise ImportError(
+                f"This editable install was built for torch {built_for}, and this is torch "
+                f"{running}. Run `kernelwright install -e` again, with that torch."
+            )
 
 
-def marks(path: str) -> "list[int] | None":
-    """Return what the launcher's `freshness` module would for this path."""
+class Packages:
+    """The last finder. It knows packages that hold only binaries, which setuptools leaves out."""
+
+    def __init__(self, homes: dict[str, str]) -> None:
+        self._homes = homes
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        if name not in self._homes:
+            return None
+        from importlib.machinery import PathFinder
+
+        return PathFinder.find_spec(name, [self._homes[name]])
+
+
+def _torch_version() -> str:
+    """Return the version of the torch that this process has or would import, if there is one."""
+    from importlib.machinery import PathFinder
+
+    spec = getattr(sys.modules.get("torch"), "__spec__", None) or PathFinder.find_spec("torch")
+    if not (spec and spec.origin):
+        return ""
     try:
-        status = os.stat(path)
+        with open(os.path.join(os.path.dirname(spec.origin), "version.py")) as file:
+            lines = [line for line in file if line.startswith("__version__")]
     except OSError:
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        return ""
+    return lines[0].partition("=")[2].strip("'\" \n") if lines else ""
 
 
-def install(folder: str, command: list[str], top_names: list[str], binaries: list[str]) -> None:
+def install(
+    folder: str,
+    command: list[str],
+    top_names: list[str],
+    binaries: list[str],
+    homes: dict[str, str],
+) -> None:
     # A virtual environment may read its .pth files twice.
     if REBUILDING in os.environ or any(isinstance(each, Rebuilder) for each in sys.meta_path):
         return
     rebuilder = Rebuilder(folder, command, top_names, binaries)
     sys.meta_path.insert(0, rebuilder)
+    sys.meta_path.append(Packages(homes))  # type: ignore[arg-type]
+    rebuilder.watch_extensions()
     if "ctypes" in sys.modules:
         rebuilder.watch_ctypes()

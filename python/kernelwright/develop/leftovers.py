@@ -18,16 +18,20 @@ def editable_folders(env: Environment) -> list[Path]:
 
 
 def remove_abandoned(env: Environment) -> int:
-    """Remove the installs whose checkout or environment is gone, and return the bytes freed."""
+    """Remove the installs that were undone or lost their checkout, and return the bytes freed."""
     freed = 0
     for folder in editable_folders(env):
         # A request that can't be read may be a later release's, so its folder stays.
         with contextlib.suppress(InputError):
-            request = Request.read(folder)
-            if os.path.exists(request.project) and os.path.exists(request.python):
-                continue
-            with locked(lock_of(folder)):
-                size = space_of([folder]).own
-                EDITABLE_FOLDER.remove(folder)
-            freed += size
+            if _is_abandoned(folder):
+                with locked(lock_of(folder)):
+                    if _is_abandoned(folder):  # It may have been in the midst of an install.
+                        freed += space_of([folder]).own
+                        EDITABLE_FOLDER.remove(folder)
     return freed
+
+
+def _is_abandoned(folder: Path) -> bool:
+    request = Request.read(folder, whole=False)
+    needed = filter(None, (request.project, request.python, request.private_file))
+    return not all(map(os.path.exists, needed))

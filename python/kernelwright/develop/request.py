@@ -1,26 +1,39 @@
-"""What `install -e` was asked for. Every later rebuild is for the same request."""
+"""What `install -e` was asked for. Every later rebuild is for the same request.
+
+Its settings and variables may hold passwords. So they lie in a private file in the environment,
+which an uninstall removes, and a variable is stored only if the build asks for it by name.
+"""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelwright.develop.import_hook import REBUILDING
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
-from kernelwright.files import digest, read_json, write_atomically
+from kernelwright.files import digest, read_json, replacing, write_json
+from kernelwright.launcher.settings import COMPILER_VARIABLES
 from kernelwright.ownership import FolderKind
 
 #: Holds the request, the record of the last build, its log and its objects.
 EDITABLE_FOLDER = FolderKind("folder of an editable install")
 
 _FILE_NAME = "request.json"
-_FORMAT = 1
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(?:^|_)KEY", re.IGNORECASE)
-_URL_WITH_LOGIN = re.compile(r"://[^/\s]+@")
+_FORMAT = 2
+_PRIVATE_FIELDS = ("settings", "variables", "withheld")
+_INSTALL_AGAIN = "Run `kernelwright install -e` again."
+#: The variables that compilers, build systems and we ourselves ask for, where no watcher sees it.
+_TOOLS_VARIABLES = re.compile(
+    rf"{COMPILER_VARIABLES}|CC|CXX|AR|(C|CXX|CPP|LD|MAKE|CUDA)FLAGS|CUDA_(HOME|PATH)|PYTHONPATH"
+    r"|PKG_CONFIG_PATH|(CMAKE|SKBUILD)_\w+|\w*MAX_JOBS|UV_BREAK_SYSTEM_PACKAGES"
+    r"|KERNELWRIGHT_(FAST|SELF_CHECK|SCCACHE|MAX_MEMORY|CACHE_SIZE|HOME_SIZE)"
+)
+#: 0.1.0 stored every variable but those that match this, in the name or the value.
+_WITHHELD_BY_FIRST_FORMAT = r"(?i)TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(?:^|_)KEY|://[^/\s]+@"
 
 
 class Request(NamedTuple):
@@ -31,41 +44,70 @@ class Request(NamedTuple):
     system: bool
     debug: bool
     #: The settings from --config and --set.
-    settings: dict[str, Any]
-    #: The variables of the install, so that a rebuild doesn't depend on who imports.
-    variables: dict[str, str]
+    settings: Mapping[str, Any] = {}
+    #: The stored variables of the install, so that a rebuild doesn't depend on who imports.
+    variables: Mapping[str, str] = {}
+    #: A digest of the name of each other variable that was set. None in a request of 0.1.0.
+    withheld: Sequence[str] | None = None
+    #: Holds the three fields above. It is empty until the project is installed.
+    private_file: str = ""
 
     @classmethod
-    def read(cls, folder: Path) -> Request:
+    def read(cls, folder: Path, *, whole: bool = True) -> Request:
+        """Return the request. Unless it is to be `whole`, its private file is not read."""
         fields = read_json(folder / _FILE_NAME)
-        if not isinstance(fields, dict) or fields.pop("format", None) != _FORMAT:
-            raise InputError(
-                f"The record of this editable install, in {folder}, is gone.",
-                "Run `kernelwright install -e` again.",
-            )
-        return cls(**fields)
+        if isinstance(fields, dict) and fields.pop("format", None) in (1, _FORMAT):
+            file = fields.get("private_file")
+            private = read_json(Path(file)) if whole and file is not None else {}
+            if isinstance(private, dict):
+                return cls(**fields, **private)
+        message = f"The record of this editable install, in {folder}, is gone."
+        raise InputError(message, _INSTALL_AGAIN, code="editable-record-gone")
 
     def write(self, folder: Path) -> None:
-        write_atomically(folder / _FILE_NAME, json.dumps({"format": _FORMAT, **self._asdict()}))
+        fields = self._asdict()
+        private = {name: fields.pop(name) for name in _PRIVATE_FIELDS}
+        if self.private_file:
+            with replacing(Path(self.private_file)) as scratch:
+                scratch.touch(mode=0o600)
+                scratch.write_text(json.dumps(private))
+        write_json(folder / _FILE_NAME, {"format": _FORMAT, **fields})
 
     def environment(self, current: Environment) -> Environment:
-        """Return the variables of a rebuild. Only passwords come from the importing process."""
-        secrets = {
-            name: value for name, value in current.variables.items() if _is_secret(name, value)
-        }
-        return Environment({**secrets, **self.variables, REBUILDING: "1"})
+        """Return the variables of a rebuild.
 
+        The importing process gives only those that were set for the install and are not stored,
+        such as the login for an index.
+        """
+        lent = {}
+        for name, value in current.variables.items():
+            if self.withheld is None:
+                if re.search(_WITHHELD_BY_FIRST_FORMAT, f"{name} {value}"):
+                    lent[name] = value
+            elif _disguised(name) in self.withheld:
+                lent[name] = value
+        return Environment({**lent, **self.variables, REBUILDING: "1"})
 
-def variables_to_keep(env: Environment) -> dict[str, str]:
-    """Return the variables that a request stores: all but passwords, with our folders in full."""
-    folders = {"KERNELWRIGHT_HOME": env.home, "KERNELWRIGHT_CACHE_DIR": env.cache_dir}
-    return without_secrets(env.variables) | {
-        name: str(folder.resolve()) for name, folder in folders.items()
-    }
-
-
-def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in variables.items() if not _is_secret(name, value)}
+    def keeping(self, asked: Collection[str], env: Environment) -> Request:
+        """Return the request to store after a build with `env` that `asked` for some names."""
+        for name in sorted(asked):
+            if name not in env.variables and _disguised(name) in (self.withheld or ()):
+                raise InputError(
+                    f"The build now asks for {name}. That was set when the project was installed, "
+                    "but nothing asked for it then, so its value was not stored.",
+                    f"Import once with {name} set. Or: {_INSTALL_AGAIN}",
+                    code="variable-not-stored",
+                )
+        kept = {} if self.withheld is None else dict(self.variables)
+        withheld = set(self.withheld or ())
+        for name, value in env.variables.items():
+            if name in asked or _TOOLS_VARIABLES.fullmatch(name):
+                kept[name] = value
+            else:
+                withheld.add(_disguised(name))
+        kept["KERNELWRIGHT_HOME"] = str(env.home.resolve())
+        kept["KERNELWRIGHT_CACHE_DIR"] = str(env.cache_dir.resolve())
+        return self._replace(variables=kept, withheld=sorted(withheld))
 
 
 def editable_root(env: Environment) -> Path:
@@ -82,5 +124,9 @@ def lock_of(folder: Path) -> Path:
     return folder.parent / "lock"
 
 
-def _is_secret(name: str, value: str) -> bool:
-    return bool(_SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value))
+def has_request(folder: Path) -> bool:
+    return (folder / _FILE_NAME).exists()
+
+
+def _disguised(name: str) -> str:
+    return digest(name)[:12]

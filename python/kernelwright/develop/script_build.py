@@ -2,181 +2,198 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from kernelwright.binary.elf import code_fingerprint
+from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.builder.own_files import files_under
-from kernelwright.cell import Cell
 from kernelwright.config import Config
 from kernelwright.config.loading import CONFIG_NAME
-from kernelwright.config.switches import Switches
 from kernelwright.develop.commands import Command, commands_in
-from kernelwright.develop.last_build import LastBuild
-from kernelwright.develop.sightings import Sighting, is_by_product, look_at
-from kernelwright.environment import Environment
-from kernelwright.errors import BuildError, KernelwrightError
-from kernelwright.files import digest, is_plain, private_temp_folder, sha256_of, write_atomically
-from kernelwright.launcher.events import Invocation, ScriptReads, Untracked
+from kernelwright.develop.last_build import LastBuild, git_files, git_state
+from kernelwright.develop.sightings import Sighting, Survey, is_by_product, look_at
+from kernelwright.errors import BuildError
+from kernelwright.files import sha256_of
+from kernelwright.launcher.events import Invocation, Link, ScriptReads, Untracked
+from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE
 from kernelwright.launcher.shims import write_shims
-from kernelwright.ownership import CELL_FOLDER, remove_recognised
+from kernelwright.ownership import remove_recognised
 from kernelwright.pipeline.compiling import require_success
-from kernelwright.pipeline.tools import Tools
-from kernelwright.pipeline.workspace import Workspace, prepare_workspace
+from kernelwright.pipeline.workspace import Workspace
+from kernelwright.reporting import write_line
+from kernelwright.stamps import is_settled, settled_stamp, stamp_of
 
-_WATCH_SCRIPT = "\nfrom kernelwright.develop import script_watch\n\nscript_watch.install()\n"
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml", CONFIG_NAME)
 _SHARED_LIBRARY = re.compile(r".+\.so(\.\d+)*")
 
 
-def in_place_workspace(
-    folder: Path,
-    project: Path,
-    cell: Cell,
-    config: Config,
-    tools: Tools,
-    env: Environment,
-    *,
-    debug: bool,
-) -> Workspace:
-    """Set up a cell that builds in the checkout itself. Its files stay after the build."""
-    work = folder / "work"
-    if not is_plain(work):
-        work = private_temp_folder() / "editable" / digest(str(folder))[:16]
-    CELL_FOLDER.renew(work)
-    env = Switches(env, config.env_prefix).with_max_jobs()
-    space = prepare_workspace(work, project, project, cell, config, tools, env)
-    # No repair follows, so the binaries find their libraries where the link did.
-    library_dirs = [tools.torch.library_dir, *space.view.library_dirs]
-    run_paths = [word for each in library_dirs for word in ("-Xlinker", f"-rpath={each}")]
-    settings = space.settings._replace(
-        portable=False,
-        real_paths=True,
-        records_links=False,
-        records_invocations=True,
-        line_info=debug,
-        debug_info=False,
-        link_flags=[*space.settings.link_flags, *run_paths],
-    )
-    write_shims(settings)
-    site_customize = Path(settings.folder, "python/sitecustomize.py")
-    write_atomically(site_customize, site_customize.read_text() + _WATCH_SCRIPT)
-    return dataclasses.replace(space, settings=settings)
-
-
-def remove_products(last: LastBuild) -> None:
-    """Delete what the last build made, so that the next one has to run every command.
+def remove_products(last: LastBuild, journal: Journal) -> None:
+    """Delete what earlier builds made, so that the next one has to run every command.
 
     A command that make or ninja skipped would be missing from the record, and a binary that is no
-    longer declared would go on being imported. The cache makes up for the work.
+    longer declared would go on being imported. The cache makes up for the work. `journal` knows
+    of a build that failed or was killed.
     """
-    made = {command.output: command.files[command.output] for command in last.commands}
-    for path, sighting in {**made, **last.binaries}.items():
-        if look_at(path) == sighting:
-            remove_recognised(Path(path), Path.is_file)
+    for path, sha256 in (*last.products.items(), *_products_in(journal).items()):
+        if os.path.isfile(path) and sha256_of(path) == sha256:
+            remove_recognised(Path(path), lambda file: not file.is_symlink())
 
 
 def run_backend(
-    space: Workspace, tools: Tools, config: Config, on_line: Callable[[str], object]
-) -> tuple[Path | KernelwrightError, LastBuild]:
-    """Have the backend build an editable wheel. Returns that or the error, and the record."""
-    journal, output = space.journal, []
+    space: Workspace, config: Config, tool_files: Iterable[Path], last: LastBuild, log_file: Path
+) -> tuple[Path, LastBuild]:
+    """Have the backend build an editable wheel, and return that with the record of the build."""
+    project, journal = str(space.project), space.journal
+    programs = filter(None, (space.settings.nvcc, space.settings.ccbin, space.python))
+    known = [*(space.project / name for name in _BUILD_FILES), *tool_files, *programs]
+    script_inputs: dict[str, Sighting] = {str(each): settled_stamp(str(each)) for each in known}
+    state, started_ns = git_state(project), time.time_ns()
+    wheel = _build(space, config, log_file)
 
-    def keep_line(line: str) -> None:
-        output.append(line)
-        on_line(line)
-
-    before = _libraries_in(space.project)
-    build_files = [str(space.project / name) for name in _BUILD_FILES]
-    script_inputs = {path: look_at(path) for path in (*build_files, *_tool_files(space, tools))}
-    result: Path | KernelwrightError
-    try:
-        built = space.call_backend("editable", config.config_settings, keep_line)
-        result = _require_compiled(built, output, space)
-    except KernelwrightError as error:
-        result = error
+    processes = journal.events(ScriptReads)
+    generated = {path for each in processes for path in each.generated}
+    written = {path for each in processes for path in each.written}
+    written.update(event.output for event in journal.events(Invocation))
     is_followed = not journal.events(Untracked)
-    for event in journal.events(ScriptReads):
-        # An answer to "does it exist?" says less than any other sighting.
-        for path, sighting in event.sightings.items():
+    products = _products_in(journal)
+    # Another program may have copied a binary. That is then watched, but never deleted.
+    files = written if is_followed else {*written, *map(str, files_under(space.project))}
+    fresh = [path for path in files if not is_settled(stamp_of(path), started_ns)]
+    binaries = _with_linked_code([each for each in fresh if not _is_ours(each, journal)], journal)
+    binaries = [each for each in binaries if _SHARED_LIBRARY.fullmatch(each)]
+
+    survey = Survey([*written, *generated, *binaries], last.restless)
+    commands = commands_in(journal, space.variables, survey)
+    made = {*products, *binaries, *(command.output for command in commands)}
+    for each in processes:
+        for path, sighting in each.sightings.items():
+            # An answer to "does it exist?" says less than any other sighting.
             if isinstance(script_inputs.get(path, False), bool):
                 script_inputs[path] = sighting
-    commands = commands_in(journal, space.variables)
-    if isinstance(result, KernelwrightError):
-        return result, LastBuild(commands)
-
-    after = _libraries_in(space.project)
-    binaries = {path: now for path, now in after.items() if now != before.get(path)}
+    inspects_products = any(isinstance(script_inputs.get(path), list) for path in made)
+    suspects = {path for each in processes for path in each.named_files}
     if not (is_followed and all(command.knows_inputs for command in commands)):
-        script_inputs = _other_files_of(space.project) | script_inputs
+        suspects |= _other_files_of(space.project)
+    unseen = [path for path in suspects if isinstance(script_inputs.get(path, False), bool)]
+    script_inputs |= survey.as_used_since(unseen, started_ns, are_read=False)
+    # What the script wrote has to stay as it left it.
+    for path in {
+        *generated,
+        *(each for each in script_inputs if os.path.normpath(each) in generated),
+    }:
+        was_listed = isinstance(script_inputs.get(path), str)
+        script_inputs[path] = (
+            look_at(path) if was_listed or os.path.isfile(path) else os.path.exists(path)
+        )
+
+    write_shims(space.settings._replace(records_links=False))  # A replay copies no links.
+    settings_file = space.variables[CELL_VARIABLE]
+    script_inputs[settings_file] = look_at(settings_file)
+    asked_git = any(each.asked_git for each in processes)
     record = LastBuild(
-        commands,
+        products,
         succeeded=True,
-        script_inputs=_without_own_doing(script_inputs, commands, binaries),
-        binaries=binaries,
-        origins=_origins(binaries, commands) if is_followed else {},
-        installed=[f"{each}/" for each in _installed_folders(space)],
+        commands=commands,
+        script_inputs=_without_own_doing(script_inputs, made),
+        binaries={path: look_at(path) for path in binaries},
+        origins=_origins(binaries, commands) if is_followed and not inspects_products else {},
+        installed=_installed_folders(space),
+        restless=sorted(survey.restless),
+        git_state=state if asked_git else "",
+        git_files=git_files(project) if asked_git else [],
     )
-    return result, record
+    return wheel, record
 
 
-def _require_compiled(built: Path | None, output: list[str], space: Workspace) -> Path:
-    """Return the wheel. Raise the cause if the build failed, or compiled nothing."""
+def _build(space: Workspace, config: Config, log_file: Path) -> Path:
+    """Return the editable wheel. Raise the cause if the build failed, or compiled nothing."""
+    output = []
 
     def is_own(source: str) -> bool:
         return source.startswith(f"{space.project}/") and os.path.exists(source)
 
+    with log_file.open("w", encoding="utf-8") as log:
+
+        def keep_line(line: str) -> None:
+            output.append(line)
+            write_line(line, log)
+
+        built = space.call_backend("editable", config.config_settings, keep_line)
     wheel = require_success(built, output, is_own, space)
     if not space.journal.events(Invocation):
         raise BuildError(
             "The project's build compiled nothing, so there is nothing to keep up to date.",
             "If it downloads a prebuilt wheel or skips its extensions, set its switch under `env`. "
             "If it reused the files of another build, remove its build folder.",
+            code="nothing-compiled",
         )
     return wheel
 
 
-def _tool_files(space: Workspace, tools: Tools) -> list[str]:
-    """Return the files that change along with torch, the compilers or the shims."""
-    programs = (space.settings.nvcc, space.settings.ccbin, tools.python.python)
-    files = (tools.torch.root / "version.py", space.variables[CELL_VARIABLE], *programs)
-    return [str(each) for each in files if each]
+def _products_in(journal: Journal) -> dict[str, str]:
+    """Return the SHA-256 of each file that a build provably made, outside its own folder.
+
+    Such a file is as a compiler wrote it. Or the linker or the script wrote it, and it still has
+    the code of a link, though it may have been stripped. A file's name and dates prove nothing.
+    """
+    calls = [event for event in journal.events(Invocation) if event.sha256]
+    products = {call.output: call.sha256 for call in calls if not _is_ours(call.output, journal)}
+    written = {path for each in journal.events(ScriptReads) for path in each.written}
+    candidates = [path for path in {*products, *written} if not _is_ours(path, journal)]
+    for path in _with_linked_code(candidates, journal):
+        products[path] = sha256_of(path)
+    return products
+
+
+def _is_ours(path: str, journal: Journal) -> bool:
+    """Tell whether a path lies in the work folder, which each run of the script starts afresh."""
+    return path.startswith(f"{journal.folder.parents[1]}/")
+
+
+def _with_linked_code(paths: Iterable[str], journal: Journal) -> list[str]:
+    """Return those of the files that have the code of one of the build's links."""
+    links = {_code_of(event.copy) for event in journal.events(Link)} - {None}
+    return sorted(path for path in paths if not os.path.islink(path) and _code_of(path) in links)
+
+
+def _code_of(path: str) -> str | None:
+    with contextlib.suppress(OSError, DamagedBinaryError):
+        return code_fingerprint(Path(path)) if os.path.isfile(path) else None
+    return None
 
 
 def _installed_folders(space: Workspace) -> list[str]:
-    roots = space.settings.roots
-    return [roots[name] for name in roots.keys() - {"project", "parent", "work"}]
+    roots = [path for name, path in space.settings.roots.items() if name != "work"]
+    return [f"{root}/" for root in roots if not space.project.is_relative_to(root)]
 
 
-def _libraries_in(project: Path) -> dict[str, Sighting]:
-    libraries = (each for each in files_under(project) if _SHARED_LIBRARY.fullmatch(each.name))
-    return {str(each): look_at(str(each)) for each in libraries if not each.is_symlink()}
-
-
-def _other_files_of(project: Path) -> dict[str, Sighting]:
+def _other_files_of(project: Path) -> set[str]:
     """Return the project's files and folders but for Python modules.
 
     They stand in for the inputs of a program such as make or CMake, which are not known.
     """
     files = [each for each in files_under(project) if each.suffix != ".py"]
     files = [each for each in files if not any(map(is_by_product, each.relative_to(project).parts))]
-    paths = {*files, *(file.parent for file in files)}
-    return {str(path): look_at(str(path)) for path in paths}
+    return {str(path) for file in files for path in (file, file.parent)}
 
 
 def _without_own_doing(
-    script_inputs: dict[str, Sighting], commands: list[Command], binaries: Iterable[str]
+    script_inputs: dict[str, Sighting], made: Collection[str]
 ) -> dict[str, Sighting]:
-    """Leave out what the build looked at and then made, which would never seem up to date."""
-    products = {*binaries, *(command.output for command in commands)}
-    return {
-        path: sighting
-        for path, sighting in script_inputs.items()
-        if path not in products and not (sighting is False and os.path.exists(path))
-    }
+    """Leave out what the build looked for and then made, which would never seem up to date."""
+    folders = {str(folder) for path in made for folder in Path(path).parents}
+    kept = {}
+    for path, sighting in script_inputs.items():
+        plain = os.path.normpath(path)
+        if plain not in made and not (plain in folders and sighting is False):
+            kept[path] = sighting
+    return kept
 
 
 def _origins(binaries: Iterable[str], commands: list[Command]) -> dict[str, str]:

@@ -150,8 +150,9 @@ class ScriptReads(NamedTuple):
 
     #: How each file or folder looked before it was used, by its path.
     sightings: Mapping[str, Any]
-    #: Each file that it wrote, and whether the project's own code did that.
-    written: Mapping[str, bool] = {}
+    #: The files that it wrote, and the paths that the project's own code changed in any way.
+    written: Sequence[str] = ()
+    generated: Sequence[str] = ()
     #: The names of the variables that it asked for.
     variables: Sequence[str] = ()
     #: The files that are named by the commands and makefiles which it ran.

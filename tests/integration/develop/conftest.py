@@ -12,16 +12,17 @@ from kernelwright.provision.python_packages import uv
 
 class User:
     def __init__(self, prefix, cli, environment):
+        self.site = uv.site_dir(prefix)
         self.prefix, self._cli, self._variables = prefix, cli, environment.variables
 
     def install(self, root, *options, **keywords):
         arguments = ["install", "-e", root, "--into", self.prefix, "--archs", "9.0", *options]
         return self._cli(*arguments, KERNELWRIGHT_EDITABLE_TEST="set", **keywords)
 
-    def run(self, code, *, fails=False):
+    def run(self, code, *, fails=False, **variables):
         """Runs the code in a new process, far from the checkout."""
         command = [self.prefix / "bin/python", "-c", code]
-        done = process.capture(command, env=self._variables, cwd="/", check=False)
+        done = process.capture(command, env=self._variables | variables, cwd="/", check=False)
         assert bool(done.status) == fails, done.output
         return done
 

@@ -2,11 +2,17 @@
 
 import json
 import re
+import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+import kernelwright
 from kernelwright import process
+from kernelwright.develop.request import EDITABLE_FOLDER, folder_for
+from kernelwright.provision.python_packages import uv
 
 SETUP = """
     import glob, os, pathlib
@@ -93,6 +99,10 @@ def test_each_edit_reaches_the_next_process_without_running_setup_py(user, proje
     assert sum(each.stderr.count("rebuilding") for each in both) == 1
     edit(root / "../outside/linked.ld", "before", "after")
     assert user.run(by_path(binary, "after")).stdout == "222\n"
+    edit(root / "csrc/own.h", "20", "30")
+    by_spec = f"u.module_from_spec(u.spec_from_file_location('_C', {str(binary)!r}))"
+    assert user.run(f"import importlib.util as u; print({by_spec}.number)").stdout == "232\n"
+    edit(root / "csrc/own.h", "30", "20")
     edit(root / "loose.c", "return 7", "return 8")
     assert user.run("import loose; print(loose.number)").stdout == "8\n"
 
@@ -179,23 +189,118 @@ def test_a_build_by_make_follows_every_file_of_the_project(user, project):
             subprocess.run(["make"], check=True)
             setup(name="made", version="1", packages=["made"])
         """,
-        "Makefile": "made/lib.so: a.c\n\t$(CC) -shared -DBASE=10 a.c -o $@\n",
+        "Makefile": "include ../base.mk\nmade/lib.so: a.c\n"
+        "\t$(CC) -shared -DBASE=$(BASE)$(ZERO) a.c -o $@ && strip $@\n",
+        "../base.mk": "BASE=1\n",
         "made/__init__.py": "",
         "a.c": '#include "../a.h"\nint number(void) { return BASE + A; }',
         "../a.h": "#define A 1\n",
     }
     root = project(files=files)
-    user.install(root)
+    user.install(root, ZERO="0")
     call = by_path(root / "made/lib.so")
     assert user.run(call).output == "11\n"
     # make itself would notice neither of these.
     edit(root / "../a.h", "1", "2")
     assert user.run(call).stdout == "12\n"
-    edit(root / "Makefile", "=10", "=20")
+    edit(root / "../base.mk", "=1", "=2")
     assert user.run(call).stdout == "22\n"
     assert user.run(call).stderr == ""
 
 
+BARE = {
+    "setup.py": """
+        import os, shutil
+        from setuptools import Extension, setup
+
+        os.chmod("vendor/libvendor.so", 0o755)
+        shutil.copy("vendor/libvendor.so", "vendor/saved.so")
+        macros = [("LIMIT", os.environ.get("TINY_MAX_TOKENS", "0")), ("EDIT", "1")]
+        folders = ["../first", "second"]
+        module = Extension("bare._C", ["module.c"], include_dirs=folders, define_macros=macros)
+        setup(name="bare", version="1", ext_modules=[module])
+    """,
+    "kernelwright.toml": "fast = false",
+    "module.c": "#include <sub/a.h>\nint number(void) { return LIMIT + EDIT + A; }"
+    + MODULE.replace("NAME", "_C"),
+    "second/sub/a.h": "#define A 10\n",
+    "../first/sub/other.h": "",
+    "vendor/libvendor.so": "the user's own",
+}
+
+
+def test_a_rebuild_gives_what_a_new_install_would_and_leaves_no_secret(user, project, environment):
+    """The package has no __init__.py, nor even a folder, and the launcher lists no headers."""
+    root, code = project(files=BARE), "import bare._C as C; print(C.number)"
+    user.install(root, TINY_MAX_TOKENS=8000, GH_PAT="never-asked-for")
+    assert user.run(code).output == "8011\n"
+    edit(root / "setup.py", '"EDIT", "1"', '"EDIT", "2"')
+    edit(root / "setup.py", "shutil.copy", "print")
+    assert user.run(code, TINY_MAX_TOKENS="1").stdout == "8012\n"
+    (root / "../first/sub/a.h").write_text("#define A 20\n")
+    assert user.run(code).stdout == "8022\n"
+    assert user.run(code).stderr == ""
+    for name in ("libvendor.so", "saved.so"):
+        assert (root / "vendor" / name).read_text() == "the user's own"
+
+    (private,) = user.site.glob("*_bare.json")
+    ours = folder_for(root, user.prefix, environment).rglob("*")
+    files = [each for each in ours if each.is_file() and not each.is_symlink()]
+    assert not [each for each in (*files, private) if b"never-asked-for" in each.read_bytes()]
+    assert not [each for each in files if b'"TINY_MAX_TOKENS": ' in each.read_bytes()]
+    uv.run(["pip", "uninstall", "--python", user.prefix, "bare"], "uninstall", environment)
+    assert not list(user.site.glob("*bare*"))
+
+
+def test_binaries_that_are_tied_to_one_torch_refuse_another(user, project, torch_env):
+    setup = f"""
+        from setuptools import Extension, setup
+
+        link = ["-L{torch_env.torch.library_dir}", "-Wl,--as-needed", "-lc10"]
+        setup(name="tied", version="1", ext_modules=[Extension("tied", ["a.c"], extra_link_args=link)])
+    """
+    source = "int number(void) { return 7; }" + MODULE.replace("NAME", "tied")
+    other = {"other/torch/__init__.py": "", "other/torch/version.py": "__version__ = '2.99.0'"}
+    root = project(files={"setup.py": setup, "a.c": source, **other})
+    user.install(root)
+    assert user.run("import tied; print(tied.number)").output == "7\n"
+    error = user.run("import tied", fails=True, PYTHONPATH=str(root / "other")).stderr
+    assert re.search(r"ImportError: .* torch 2\.11.* torch 2\.99\.0.*install -e", error)
+
+
+def test_an_install_by_the_release_is_rebuilt_with_its_variables(user, tmp_path, environment):
+    released = Path(__file__).parents[2] / "data/0.1.0/editable"
+    root = shutil.copytree(released / "project", tmp_path / "project")
+    folder = folder_for(root, user.prefix, environment)
+    EDITABLE_FOLDER.claim(folder)
+    places = {
+        "FOLDER": folder,
+        "PROJECT": root,
+        "PREFIX": user.prefix,
+        "HOME": environment.home,
+        "CACHE": environment.cache_dir,
+        "TOOL": Path(kernelwright.__file__).parents[1],
+        "PYTHON": sys.executable,
+    }
+    for name, place in {
+        "request.json": folder / "request.json",
+        "last-build.json": folder / "last-build.json",
+        "hook.py.txt": user.site / "_kernelwright_editable_tiny.py",
+        "hook.pth.txt": user.site / "_kernelwright_editable_tiny.pth",
+    }.items():
+        text = (released / name).read_text()
+        place.write_text(re.sub(r"@([A-Z]+)@", lambda found: str(places[found[1]]), text))
+
+    binary = f"glob.glob('{root}/tiny/*.so')[0]"
+    code = f"import ctypes, glob, tiny; print(ctypes.CDLL({binary}).number())"
+    assert user.run(code, PYTHONPATH=str(root)).stdout == "41\n"
+    assert "variables" not in json.loads((folder / "request.json").read_text())
+    edit(root / "setup.py", 'version="1"', 'version="2"')
+    edit(root / "number.c", "+ 1", "+ 2")
+    assert user.run(code).stdout == "42\n"
+    assert user.run(code).stderr == ""
+
+
 def test_only_a_folder_can_be_editable(user, cli):
-    assert "is not a folder" in user.install("causal-conv1d", status=2).stderr
+    assert "Error code: not-a-checkout" in user.install("causal-conv1d", status=2).stderr
     assert "--debug" in cli("install", ".", "--debug", status=2).stderr

@@ -16,10 +16,10 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def installed(project, python):
+def installed(project, python, private_file=""):
     folder = folder_for(project, python.parent, Environment.current())
     EDITABLE_FOLDER.claim(folder)
-    Request(str(project), str(python), "9.0", False, False, {}, {}).write(folder)
+    Request(str(project), str(python), "9.0", False, False, private_file=private_file).write(folder)
     (folder / "k.o").write_bytes(bytes(10_000))
     return folder
 
@@ -36,8 +36,11 @@ def test_pruning_removes_only_installs_that_nothing_can_import(home, tmp_path):
     python, gone = Path(sys.executable), tmp_path / "gone"
     live = installed(tmp_path, python)
     abandoned = [installed(gone, python), installed(tmp_path, gone / "bin/python")]
+    private_file = tmp_path / "private.json"
+    abandoned.append(installed(tmp_path.parent, python, str(private_file)))
+    private_file.unlink()  # as an uninstall does
     of_a_later_release = installed(gone / "other", python)
-    (of_a_later_release / "request.json").write_text('{"format": 2}')
+    (of_a_later_release / "request.json").write_text('{"format": 99}')
     notes = live.parent / "mine/notes.txt"
     notes.parent.mkdir()
     notes.write_text("Not kernelwright's.")
