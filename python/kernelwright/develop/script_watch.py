@@ -33,6 +33,8 @@ _PACKAGING = ("setuptools", "distutils", "_distutils_hack", "pkg_resources", "wh
 _READS_METADATA = "setuptools.config.expand"
 _LISTS_FILES_TO_SHIP = "setuptools.command.egg_info"
 _IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport")
+#: The files of the program that calls the backend, and of what we add to it.
+_FRONTEND = re.compile(r"/pyproject_hooks/|/kernelwright/(pipeline|develop|stamps)\b")
 #: These act for whoever called them.
 _GO_BETWEENS = (
     __name__,
@@ -364,7 +366,8 @@ def _true_caller() -> FrameType:
 
 def _is_the_projects_doing() -> bool:
     """Tell whether the present call serves the project's script, and not imports or packaging."""
-    callers = list(map(_module_of, _callers()))
+    frames = [each for each in _callers() if not _FRONTEND.search(each.f_code.co_filename)]
+    callers = list(map(_module_of, frames))
     if _LISTS_FILES_TO_SHIP in callers:
         return False
     for module in callers:
@@ -373,6 +376,6 @@ def _is_the_projects_doing() -> bool:
             return True
         if package in _PACKAGING or package in _IMPORT_SYSTEM:
             return False
-        if module != __name__ and package not in sys.stdlib_module_names:
+        if package not in sys.stdlib_module_names:
             return True
     return False

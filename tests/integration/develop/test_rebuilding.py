@@ -257,7 +257,8 @@ def test_binaries_that_are_tied_to_one_torch_refuse_another(user, project, torch
         from setuptools import Extension, setup
 
         link = ["-L{torch_env.torch.library_dir}", "-Wl,--as-needed", "-lc10"]
-        setup(name="tied", version="1", ext_modules=[Extension("tied", ["a.c"], extra_link_args=link)])
+        module = Extension("tied", ["a.c"], extra_link_args=link)
+        setup(name="tied", version="1", ext_modules=[module])
     """
     source = "int number(void) { return 7; }" + MODULE.replace("NAME", "tied")
     other = {"other/torch/__init__.py": "", "other/torch/version.py": "__version__ = '2.99.0'"}
@@ -290,6 +291,11 @@ def test_an_install_by_the_release_is_rebuilt_with_its_variables(user, tmp_path,
     }.items():
         text = (released / name).read_text()
         place.write_text(re.sub(r"@([A-Z]+)@", lambda found: str(places[found[1]]), text))
+
+    # The sample's variables were cut short, and a download may need those of this machine.
+    request = json.loads((folder / "request.json").read_text())
+    request["variables"] |= environment.variables
+    (folder / "request.json").write_text(json.dumps(request))
 
     binary = f"glob.glob('{root}/tiny/*.so')[0]"
     code = f"import ctypes, glob, tiny; print(ctypes.CDLL({binary}).number())"

@@ -16,12 +16,12 @@ from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 
 @pytest.fixture
 def run_script(tmp_path):
-    folder, project = tmp_path / "launcher", tmp_path / "project"
+    folder, project = tmp_path / "work/launcher", tmp_path / "project"
     project.mkdir()
     roots = {"project": str(project), "site-packages": sys.prefix}
     settings = Settings("", [], [], "", [], str(folder), "", 1, 1, roots, [])
     write_json(folder / "settings.json", settings._asdict())
-    for program in ("launcher/bin/gcc", "tools/make", "tools/ninja", "tools/git"):
+    for program in ("work/launcher/bin/gcc", "tools/make", "tools/ninja", "tools/git"):
         write_atomically(tmp_path / program, "#!/bin/sh\n", executable=True)
     link(folder / "python/kernelwright", Path(kernelwright.__file__).parent)
     start = "from kernelwright.develop.script_watch import install; install()"
