@@ -13,9 +13,16 @@ from kernelwright.environment import Environment
 from kernelwright.reporting import to_stderr, to_stdout
 from kernelwright.text import table_text
 
+_DETAILS = (
+    "A kernel that is declared with kernelwright.jit is otherwise compiled at its first call. "
+    "Kernels that are built already are passed over, and one that fails doesn't stop the others."
+)
+
 
 def add_commands(commands: Commands) -> None:
-    parser = add_command(commands, "warm", warm, "Compile a package's kernels into the cache.")
+    parser = add_command(
+        commands, "warm", warm, "Compile a package's kernels into the cache.", _DETAILS
+    )
     parser.add_argument(
         "targets",
         nargs="*",
@@ -23,13 +30,15 @@ def add_commands(commands: Commands) -> None:
         metavar="PACKAGE",
         help="an installed package, a project's folder (default: this one), or a declaration file",
     )
-    parser.add_argument("--archs", metavar="LIST", help="for these, and not for the GPU in use")
+    parser.add_argument(
+        "--archs", metavar="LIST", help="compile for these archs, and not for the GPU in use"
+    )
     parser.add_argument(
         "--only",
         action="append",
         default=[],
         metavar="NAME",
-        help="a kernel or family; takes wildcards, and can be repeated",
+        help="only this kernel or family; takes wildcards, and can be repeated",
     )
     parser.add_argument(
         "--explain", action="store_true", help="say what would serve each, and compile nothing"

@@ -49,7 +49,7 @@ def version_of(companion: Companion, runtime: Version, env: Environment) -> Vers
 
 
 def require_true_label(version: Version, cuda: Release) -> None:
-    """Refuses a version whose label names another CUDA major than the toolkit's."""
+    """Refuse a version whose label names another CUDA major than the toolkit's."""
     promised = cuda_in_label(version.local or "")
     if promised and promised.major != cuda.major:
         raise ToolchainError(
@@ -57,6 +57,7 @@ def require_true_label(version: Version, cuda: Release) -> None:
             f"but the toolkit is CUDA {cuda}.",
             f"Build with CUDA {promised.major}, "
             f"or pass the config setting label={cuda_label(cuda)}.",
+            code="wrong-label",
         )
 
 

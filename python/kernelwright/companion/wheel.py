@@ -102,5 +102,9 @@ def _buildable(specs: Sequence[Spec], archs: ArchSet) -> list[Spec]:
         if spec not in kept:
             say(f"Leaving out {spec.full_name}, which is only for {spec.archs}.")
     if not kept:
-        raise ArchError(f"None of the kernels is for {archs}.", "Build for other archs.")
+        raise ArchError(
+            f"None of the kernels is for {archs}.",
+            "Build for other archs.",
+            code="kernel-not-for-gpu",
+        )
     return kept

@@ -131,7 +131,7 @@ class _Watch:
         def noting(look_up: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
             def note_and_look_up(owner: object, name: str) -> Any:
                 if isinstance(name, str | bytes) and (
-                    owner is not os.environ or id(name) not in listed
+                    isinstance(owner, Environment) or id(name) not in listed
                 ):
                     self._asked.add(os.fsdecode(name))
                 return look_up(owner, name)

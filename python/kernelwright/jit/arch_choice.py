@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,6 @@ from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import Arch, ArchSet
 from kernelwright.config import Config, load_config
 from kernelwright.config.archs import TORCH_VARIABLE, requested_archs
-from kernelwright.config.loading import CONFIG_NAME
 from kernelwright.environment import Environment
 from kernelwright.jit.kernel import Kernel
 from kernelwright.jit.machine import Machine
@@ -45,12 +43,8 @@ def usual_request(spec: Kernel, machine: Machine) -> ArchRequest:
 
 def settings_for(spec: Kernel) -> Config:
     """Return the settings of the project that holds the kernel. An installed package has none."""
-    root = Path(spec.root)
-    if spec.root and {"site-packages", "dist-packages"}.isdisjoint(root.parts):
-        for folder in (root, *root.parents):
-            if any(os.path.isfile(folder / name) for name in ("pyproject.toml", CONFIG_NAME)):
-                return load_config(folder)
-    return Config()
+    files = spec.settings_files()
+    return load_config(Path(files[0]).parent) if files else Config()
 
 
 def archs_for(spec: Kernel, archs: ArchSet) -> ArchSet:

@@ -33,6 +33,7 @@ def find_kernels(target: str) -> Kernels:
         f"No kernels were found in {target!r}.",
         f"Name an installed package that has a {USUAL_NAME}, the module or file that declares "
         "them, or a project's folder.",
+        code="no-kernels",
     )
 
 
@@ -46,6 +47,7 @@ def declaration_of(project: Path, config: Config) -> Path:
         raise ConfigError(
             f"The project in {project} declares no kernels.",
             f'Set kernels = "mypkg/{USUAL_NAME}" under [tool.kernelwright].',
+            code="no-kernels",
         )
     if not (project / config.kernels).is_file():
         raise ConfigError(f"{config.origin}kernels: there is no file {project / config.kernels}.")
@@ -82,5 +84,7 @@ def select(specs: Sequence[Spec], patterns: Sequence[str], origin: str) -> list[
         if not any(matches(spec, pattern) for spec in specs):
             names = {(spec.family or spec.name).replace("_", "-") for spec in specs}
             advice = did_you_mean(pattern, names).replace("-", "_")
-            raise InputError(f"{origin}: there is no kernel {pattern!r}.", advice)
+            raise InputError(
+                f"{origin}: there is no kernel {pattern!r}.", advice, code="no-kernels"
+            )
     return [spec for spec in specs if not patterns or any(matches(spec, p) for p in patterns)]

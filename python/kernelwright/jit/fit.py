@@ -1,4 +1,4 @@
-"""Says why a built library can't serve here. Each function returns None when it can.
+"""Say why a built library can't serve here. Each function returns None when it can.
 
 These rules copy those of `compat`, which is too slow to import on every load.
 """
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def misfit(stamp: Stamp, sources: str | None, machine: Machine, *, any_major: bool) -> str | None:
-    """Checks a library's sources, Python, torch and CUDA. `device_misfit` checks the GPU.
+    """Check a library's sources, Python, torch and CUDA. `device_misfit` checks the GPU.
 
     With `any_major`, a stable-ABI library may be from another CUDA major than torch's.
     """

@@ -20,6 +20,14 @@ SOURCE_SUFFIXES = (".cu", ".c", ".cc", ".cpp", ".cxx", ".c++")
 class MissingSourceError(InputError):
     """A kernel names a file that isn't there."""
 
+    code = "missing-source"
+
+
+class DeclarationError(InputError):
+    """The arguments that declare a kernel are wrong."""
+
+    code = "bad-kernel"
+
 
 class Kernel:
     """One shared library. Paths are relative to `root`. docs/jit.md explains each argument."""
@@ -98,7 +106,7 @@ class Kernel:
                 raise MissingSourceError(f"{self.name}: no source matches {path}.")
             if not found[0].endswith(kinds):
                 advice = f"Sources end in {', '.join(kinds)}."
-                raise InputError(f"{self.name}: {path} is not a source.", advice)
+                raise DeclarationError(f"{self.name}: {path} is not a source.", advice)
             files += found
         return list(dict.fromkeys(files))
 
@@ -106,25 +114,37 @@ class Kernel:
         """Return the files that `depends` names."""
         return self.expand(self.depends, ("",))
 
+    def settings_files(self) -> list[str]:
+        """Return those of the project that holds the kernel. An installed package has none."""
+        folder = os.path.abspath(self.root)
+        if not self.root or not {"site-packages", "dist-packages"}.isdisjoint(folder.split("/")):
+            return []
+        while True:
+            files = [os.path.join(folder, name) for name in ("pyproject.toml", "kernelwright.toml")]
+            found = list(filter(os.path.isfile, files))
+            if found or folder == os.path.dirname(folder):
+                return found
+            folder = os.path.dirname(folder)
+
     def _check(self, unknown: Mapping[str, object]) -> None:
         for keyword in unknown:
             known = [each.replace("_", "-") for each in Kernel.__init__.__kwdefaults__ or ()]
             advice = did_you_mean(keyword, known).replace("-", "_")
-            raise InputError(f"{self.name}: unknown argument {keyword!r}.", advice)
+            raise DeclarationError(f"{self.name}: unknown argument {keyword!r}.", advice)
         if self.binding not in BINDINGS:
             advice = did_you_mean(str(self.binding), BINDINGS)
-            raise InputError(f"{self.name}: {self.binding!r} is not a binding.", advice)
+            raise DeclarationError(f"{self.name}: {self.binding!r} is not a binding.", advice)
         if not (self.patterns or self.texts):
-            raise InputError(f"{self.name} has no sources.")
+            raise DeclarationError(f"{self.name} has no sources.")
         for file in self.texts:
             if "/" in file or file.startswith("."):
-                raise InputError(f"{self.name}: {file!r} in texts is not a plain file name.")
+                raise DeclarationError(f"{self.name}: {file!r} in texts is not a plain file name.")
         for macro in self.macros:
             require_identifier(macro, f"{self.name}: a macro")
         if not self.uses_torch and (self.binding == "torch" or self.stable_abi):
-            raise InputError(f"{self.name}: torch ops and stable_abi need torch=True.")
+            raise DeclarationError(f"{self.name}: torch ops and stable_abi need torch=True.")
         if self.stable_abi is not None and not _is_stable_release(self.stable_abi):
-            raise InputError(
+            raise DeclarationError(
                 f"{self.name}: stable_abi={self.stable_abi!r} is not a torch release with a "
                 "usable stable ABI.",
                 'Write it as a string, "2.10" or later.',
@@ -133,7 +153,7 @@ class Kernel:
 
 def require_identifier(name: object, what: str) -> str:
     if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-        raise InputError(f"{what} can't be called {name!r}.", "Use letters, digits and _.")
+        raise DeclarationError(f"{what} can't be called {name!r}.", "Use letters, digits and _.")
     return name
 
 
@@ -144,7 +164,7 @@ def path_list(given: StrPath | Iterable[StrPath]) -> list[str]:
 
 def _flags(name: str, given: Sequence[str]) -> list[str]:
     if isinstance(given, str):
-        raise InputError(f"{name}: {given!r} must be in a list, with one flag to an item.")
+        raise DeclarationError(f"{name}: {given!r} must be in a list, with one flag to an item.")
     return [str(each) for each in given]
 
 

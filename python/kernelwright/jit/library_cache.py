@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import zlib
 
+from kernelwright.jit import surroundings
 from kernelwright.jit.source_fingerprint import digest_of
 
 TYPE_CHECKING = False
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 #: compile.store's, whose module is slow to import.
 STORE_FOLDER = "compile-1"
 
-_KEY_FORMAT = 1
+_KEY_FORMAT = 2
 _STEERING_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 
@@ -54,8 +54,8 @@ def entries(spec: Kernel, sources: str, machine: Machine) -> list[str]:
 
 def place_of(library: str, spec: Kernel, sources: str, machine: Machine) -> str:
     """Return the path that a newly built library gets in the cache."""
-    key = key_of(spec, sources, machine)
-    return os.path.join(machine.cache_dir, STORE_FOLDER, key[:2], f"{key}.{_checksum(library)}.so")
+    key, checksum = key_of(spec, sources, machine), surroundings.checksum(library)
+    return os.path.join(machine.cache_dir, STORE_FOLDER, key[:2], f"{key}.{checksum}.so")
 
 
 def unusable(
@@ -76,26 +76,18 @@ def unusable(
 
         if absent := lacking(stamp, spec, usual_request(spec, machine)):
             return f"it lacks {absent}, which TORCH_CUDA_ARCH_LIST asks for"
-    return None if is_intact(path) else f"{path} is damaged"
+    return surroundings.difference(path, spec, machine) if is_intact(path) else f"{path} is damaged"
 
 
 def is_intact(path: str) -> bool:
     """Tell whether a library has the checksum in its name, and mark it as just used."""
     try:
-        intact = path.endswith(f".{_checksum(path)}.so")
+        intact = path.endswith(f".{surroundings.checksum(path)}.so")
     except OSError:
         return False
     with contextlib.suppress(OSError):
         os.utime(path)  # pruning takes the least recently used
     return intact
-
-
-def _checksum(path: str) -> str:
-    value = 0
-    with open(path, "rb", buffering=0) as file:
-        while block := file.read(1 << 18):
-            value = zlib.crc32(block, value)
-        return f"{value:08x}{file.tell():x}"
 
 
 def _cpu_features() -> str:

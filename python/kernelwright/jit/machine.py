@@ -49,7 +49,7 @@ class Machine:
             return self.torch_cuda.partition(".")[0]
         machine = os.uname().machine.replace("aarch64", "sbsa")
         for folder in ("include", f"targets/{machine}-linux/include"):
-            text = _text_of(f"{home}/{folder}/cuda_runtime_api.h", 1 << 15)
+            text = text_of(f"{home}/{folder}/cuda_runtime_api.h", 1 << 15)
             if words := text.partition("#define CUDART_VERSION")[2].split(None, 1):
                 return words[0][:-3]
         return ""
@@ -92,7 +92,7 @@ class Machine:
         Waking the driver takes a while, so its answer is kept until the hardware may differ.
         """
         facts = [self.variables.get(name) for name in _DEVICE_VARIABLES]
-        facts += map(_text_of, _DEVICE_FILES)
+        facts += map(text_of, _DEVICE_FILES)
         facts += sorted(name for name in os.listdir("/dev") if name.startswith(("nvidia", "dxg")))
         key = "devices-" + hashlib.sha256(ascii(facts).encode()).hexdigest()
         if (known := recall(key)) is not None:
@@ -153,14 +153,14 @@ def remember(key: str, text: str) -> None:
 def _version_file(package: str, name: str) -> dict[str, str]:
     """Return the strings that a package's generated version module assigns, by name."""
     folder, found = package_folder(package), {}
-    for line in _text_of(f"{folder}/{name}").splitlines() if folder else ():
+    for line in text_of(f"{folder}/{name}").splitlines() if folder else ():
         value = line.rpartition("=")[2].strip()
         if "=" in line and value[:1] in ("'", '"'):
             found[line.partition("=")[0].partition(":")[0].strip()] = value.strip("'\"")
     return found
 
 
-def _text_of(path: str, most: int = -1) -> str:
+def text_of(path: str, most: int = -1) -> str:
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read(most))

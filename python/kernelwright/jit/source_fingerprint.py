@@ -1,7 +1,7 @@
 """Which files a kernel is made from, and their fingerprint. No compiler is asked.
 
 Every #include is followed, also in comments and branches not taken: looking for too much only
-costs a rare miss. Headers of torch, the toolkit and the system are left to the build's stamp.
+costs a rare miss. Headers of torch, the toolkit and the system are left to `surroundings`.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import time
 from kernelwright.errors import InputError
 from kernelwright.jit import machine
 from kernelwright.jit.kernel import SOURCE_SUFFIXES, Kernel
+from kernelwright.stamps import UNSETTLED, stamp_of, stamps_as_read
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,8 +23,6 @@ _HEADER_SUFFIXES = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp",
 _FOLDER_FLAGS = ("-I", "-isystem", "-iquote", "-idirafter", "--include-path", "--system-include")
 _FILE_FLAGS = ("-include", "-imacros", "--pre-include")
 _FILES_WORTH_A_NOTE = 40
-#: A file this young can change again without getting another time stamp.
-_SETTLED_NS = 2_000_000_000
 
 
 def digest_of(value: object) -> str:
@@ -36,15 +35,14 @@ def fingerprint(spec: Kernel) -> str:
     scan = Scan(spec)
     key = "sources-" + digest_of([scan.recipe, spec.root, scan.folders, scan.starts])
     known, *watched = (machine.recall(key) or "").split("\0")
-    if known and all(
-        _marks(path) == marks for marks, _, path in (w.partition(" ") for w in watched)
-    ):
+    paths, stamps = watched[::2], watched[1::2]
+    if known and [str(stamp_of(path)) for path in paths] == stamps:
         return known
-    began, found = time.time_ns(), scan.run()
+    started_ns, found = time.time_ns(), scan.run()
     if len(scan.files) > _FILES_WORTH_A_NOTE:
-        marks = {path: _marks(path) for path in (*scan.files, *scan.places)}
-        if all(int(each.partition(":")[0]) < began - _SETTLED_NS for each in marks.values()):
-            machine.remember(key, "\0".join([found, *(f"{m} {p}" for p, m in marks.items())]))
+        read = stamps_as_read([*scan.files, *scan.places], started_ns)
+        if UNSETTLED not in read.values():
+            machine.remember(key, "\0".join([found, *(f"{path}\0{read[path]}" for path in read)]))
     return found
 
 
@@ -169,12 +167,3 @@ def _link_inputs(spec: Kernel) -> list[str]:
 def _may_hold_headers(parent: str, name: str) -> bool:
     is_venv = os.path.exists(os.path.join(parent, name, "pyvenv.cfg"))
     return not (name.startswith(".") or name in ("build", "dist", "__pycache__") or is_venv)
-
-
-def _marks(path: str) -> str:
-    """Return a text that changes whenever the file or folder does."""
-    try:
-        found = os.stat(path)
-    except OSError:
-        return "0"
-    return f"{found.st_ctime_ns}:{found.st_mtime_ns}:{found.st_size}:{found.st_ino}"

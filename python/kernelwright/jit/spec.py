@@ -5,8 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 
-from kernelwright.errors import InputError
-from kernelwright.jit.kernel import Kernel, macro_text, path_list, require_identifier
+from kernelwright.jit.kernel import (
+    DeclarationError,
+    Kernel,
+    macro_text,
+    path_list,
+    require_identifier,
+)
 from kernelwright.jit.machine import Machine
 from kernelwright.jit.routes import Found, Search
 from kernelwright.jit.source_fingerprint import digest_of
@@ -80,9 +85,11 @@ class Family:
         self.name, self._where, self._options = require_identifier(name, "A family"), where, options
         for key, choices in parameters.items():
             if isinstance(choices, str) or not hasattr(choices, "__iter__"):
-                raise InputError(f"{name}: the values of {key} must be in a list.")
+                raise DeclarationError(f"{name}: the values of {key} must be in a list.")
         if not parameters or "extension" in options:
-            raise InputError(f"{name}: a family needs parameters, and can't be one extension.")
+            raise DeclarationError(
+                f"{name}: a family needs parameters, and can't be one extension."
+            )
         self.parameters = {key: list(choices) for key, choices in parameters.items()}
         self._members: dict[str, Spec] = {}
         Spec(name, **options)  # wrong options are refused where they were written
@@ -90,7 +97,7 @@ class Family:
     def __call__(self, **values: object) -> Spec:
         """Return the member for these values. One that wasn't listed compiles on first use."""
         if values.keys() != self.parameters.keys():
-            raise InputError(
+            raise DeclarationError(
                 f"{self.name} takes {', '.join(self.parameters)}, "
                 f"but got {', '.join(values) or 'nothing'}."
             )
@@ -114,7 +121,7 @@ class Kernels:
 
     def __init__(self, package: str, file: StrPath) -> None:
         if not all(part.isidentifier() for part in str(package).split(".")):
-            raise InputError(
+            raise DeclarationError(
                 f"{package!r} is not the name of a package.", 'Write Kernels("mypkg", __file__).'
             )
         self.package, self.root = package, os.path.dirname(os.path.abspath(file))
@@ -149,12 +156,14 @@ class Kernels:
         for declared in self._declared.values():
             for spec in declared if isinstance(declared, Family) else [declared]:
                 if seen.setdefault(spec.name, spec) is not spec:
-                    raise InputError(f"Two kernels are called {spec.full_name}.", "Rename one.")
+                    raise DeclarationError(
+                        f"Two kernels are called {spec.full_name}.", "Rename one."
+                    )
         return iter(seen.values())
 
     def _keep(self, declared: Spec | Family) -> None:
         if self._declared.setdefault(declared.name, declared) is not declared:
-            raise InputError(f"Two kernels are called {declared.name}.", "Rename one.")
+            raise DeclarationError(f"Two kernels are called {declared.name}.", "Rename one.")
 
 
 def _suffix(values: list[str | None]) -> str:

@@ -1,6 +1,7 @@
 """The stamp, which says what a library was built from and for.
 
-It is an ELF section of the library, so that neither can be copied without the other.
+It is an ELF section of the library, so that neither can be copied without the other. It has a
+reader of its own, as a load can't wait for `binary.tables` to import.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ Stamp = dict[str, str]
 
 
 def stamp_source(facts: Mapping[str, str]) -> str:
-    """Returns C++ that puts the stamp into a library. It is exported to survive --gc-sections."""
+    """Return C++ that puts the stamp into a library. It is exported to survive --gc-sections."""
     lines = [f"{key}={value}\n" for key, value in {"format": STAMP_FORMAT, **facts}.items()]
     data = ",".join(map(str, "".join(lines).encode("ascii", "replace")))
     return (
@@ -36,7 +37,7 @@ def stamp_source(facts: Mapping[str, str]) -> str:
 
 
 def read_stamp(path: str) -> Stamp | None:
-    """Reads a library's stamp. Returns None if it has none in our format, or is cut short."""
+    """Read a library's stamp. Returns None if it has none in our format, or is cut short."""
     try:
         with open(path, "rb") as file:
             text = _section(file).decode("ascii")

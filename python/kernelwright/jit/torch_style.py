@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kernelwright.errors import InputError
+from kernelwright.jit.kernel import DeclarationError
 from kernelwright.jit.spec import Spec
 
 TYPE_CHECKING = False
@@ -128,7 +128,7 @@ def _words(flags: Words) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise InputError(f"The flags {text!r} can't be read: {error}.") from None
+        raise DeclarationError(f"The flags {text!r} can't be read: {error}.") from None
 
 
 def _bindings(functions: str | Sequence[str] | Mapping[str, str] | None, wrap: bool) -> list[str]:
@@ -138,7 +138,7 @@ def _bindings(functions: str | Sequence[str] | Mapping[str, str] | None, wrap: b
     lines = ["PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {"]
     for name in [functions] if isinstance(functions, str) else functions:
         if not isinstance(name, str) or not name.replace("::", "").isidentifier():
-            raise InputError(f"functions: {name!r} is not the name of a C++ function.")
+            raise DeclarationError(f"functions: {name!r} is not the name of a C++ function.")
         target = f"torch::wrap_pybind_function({name})" if wrap else name
         lines.append(f'm.def("{name}", {target}, {_literal(docs[name] if docs else name)});')
     return [*lines, "}"]
@@ -155,6 +155,6 @@ def _listed(texts: Texts) -> list[str]:
 
 def _refuse(name: str, **arguments: object) -> None:
     for argument in filter(arguments.get, arguments):
-        raise InputError(
+        raise DeclarationError(
             f"{name}: {argument} is not supported.", "Use torch.utils.cpp_extension for this one."
         )

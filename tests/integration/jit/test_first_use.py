@@ -48,6 +48,16 @@ def test_compiles_once_and_follows_content_alone(user, tmp_path):
     assert not list(user.cache.glob("builds/*"))
 
 
+def test_a_header_that_only_the_compiler_finds_is_followed(user, tmp_path):
+    user.write("../far/far.h", "#define FAR 1\n")
+    user.write("demo/csrc/width.cpp", '#include <far.h>\nextern "C" int answer() { return FAR; }')
+    kernel, found = "width(T='int')", {"CPATH": tmp_path / "far"}
+    assert user.load(kernel, **found) == "1 compile"
+    assert user.load(kernel, hit=True, **found) == "1 cache"
+    user.write("../far/far.h", "#define FAR 2\n")
+    assert user.load(kernel, **found) == "2 compile"
+
+
 def test_one_switch_forbids_compiling(user):
     error = user.code(user.loading(), status=1, KERNELWRIGHT_NO_COMPILE=1).stderr
     assert "KERNELWRIGHT_NO_COMPILE forbids compiling" in error

@@ -50,7 +50,7 @@ def test_hooks_agree_and_the_sdist_builds_by_itself(user, tmp_path, toolchain_12
     assert wheel.name == direct.name
     assert install(wheel, site) == ["fill", "width_char", "width_int"]
     refusal = hook(user, "build_wheel", cwd=unpacked, status=1, CUDA_HOME=toolchain_12.toolkit.root)
-    assert "promises CUDA 13, but the toolkit is CUDA 12.8" in refusal
+    assert "Error code: wrong-label" in refusal
 
     path = {"PYTHONPATH": user.with_path(site)}
     assert user.load(hit=True, **path) == "42 kernel-cache wheel"
@@ -113,7 +113,7 @@ def test_wrong_input_is_named(user):
         ({}, {"PYTHONPATH": older}, "was built with CUDA 12.8, but CUDA_HOME names CUDA 13"),
         ({"label": "x"}, {"PYTHONPATH": older}, "was built with CUDA 12.8"),
         ({"spec": "fill"}, {}, "Did you mean 'specs'"),
-        ({"specs": "fil"}, {}, "there is no kernel 'fil'"),
+        ({"specs": "fil"}, {}, "Error code: no-kernels"),
         ({"label": "a b"}, {}, "'a b' can't be a local version"),
         ({"archs": "7.0"}, {}, "the config setting archs: CUDA 13.0 can't build 7.0"),
     ):
@@ -154,7 +154,10 @@ def test_an_install_warms_the_cache_or_says_that_it_did_not(user):
 
     assert "Their first call will compile them" in install_with("build_wheel")
     assert not user.libraries
-    assert "first call" not in install_with("build_editable", KERNELWRIGHT_WARM=1)
+    with (user.root / "pyproject.toml").open("a") as file:
+        file.write("warm-on-install = true\n")
+    assert "Their first call will compile them" in install_with("build_wheel", KERNELWRIGHT_WARM=0)
+    assert "first call" not in install_with("build_editable")
     assert user.load(hit=True) == "42 cache"
     user.write("demo/csrc/width.cpp", "int broken = no_such_name;")
     assert "int broken = no_such_name;" in install_with(

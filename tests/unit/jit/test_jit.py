@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,13 @@ import kernelwright
 from kernelwright.arch.sets import ArchSet
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
-from kernelwright.jit import Kernels, fit, library_cache, load, load_inline
+from kernelwright.jit import Kernels, fit, library_cache, load, load_inline, surroundings
 from kernelwright.jit.arch_choice import stamp_facts
 from kernelwright.jit.machine import Machine
 from kernelwright.jit.source_fingerprint import fingerprint
 from kernelwright.jit.stamp import read_stamp
 from kernelwright.launcher.cache.store import STORE_FOLDER
+from kernelwright.stamps import settled_stamp
 
 
 @pytest.fixture
@@ -63,8 +65,9 @@ def test_a_family_names_each_member_once(kernels):
     ],
 )
 def test_a_wrong_declaration_is_refused(kernels, name, options, words):
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=words) as raised:
         kernels.add(name, "k.cu", **options)
+    assert raised.value.code == "bad-kernel"
 
 
 def test_what_torch_takes_and_we_do_not_is_refused_by_name():
@@ -72,8 +75,9 @@ def test_what_torch_takes_and_we_do_not_is_refused_by_name():
         load("k", "k.cpp", is_standalone=True)
     with pytest.raises(InputError, match="not the name of a C"):
         load_inline("k", "", functions=['f"); evil("'])
-    with pytest.raises(InputError, match="no source matches"):
+    with pytest.raises(InputError) as raised:
         load("k", "/nowhere/k.cpp")
+    assert raised.value.code == "missing-source"
 
 
 @pytest.mark.parametrize(
@@ -170,6 +174,42 @@ def test_a_load_looks_where_everything_else_is_cached(tmp_path, name):
         Path(Machine(variables).cache_dir).resolve() == Environment(variables).cache_dir.resolve()
     )
     assert library_cache.STORE_FOLDER == STORE_FOLDER
+
+
+@pytest.mark.parametrize(
+    ("change", "variables", "changed"),
+    [
+        ("touch far/a.h; echo 'version = 2' >pyproject.toml", {}, None),
+        ("echo 2 >far/a.h", {}, "far/a.h"),
+        ("touch far/shadow.h", {}, "far"),
+        ("echo newer >c++", {}, "c++"),
+        ("echo 'cxx-std = 20' >pyproject.toml", {}, "settings"),
+        ("", {"CPATH": "/elsewhere"}, "variables"),
+        ("", {"CXX": sys.executable}, "C++ compiler"),
+        ("rm -r c++ far", {}, None),
+    ],
+)
+def test_a_cached_library_follows_its_surroundings(kernels, tmp_path, change, variables, changed):
+    start = "mkdir far; echo 1 >far/a.h; touch pyproject.toml c++; chmod +x c++"
+    subprocess.run(start, shell=True, cwd=tmp_path, check=True)
+    settled_stamp(str(tmp_path / "c++"))
+    spec, library, path = kernels.add("k", "k.cpp"), tmp_path / "k.so", {"PATH": str(tmp_path)}
+    inputs = [f"{tmp_path}/far", f"{tmp_path}/far/a.h"]
+    library.write_bytes(b"code" + surroundings.listing(spec, Machine(path), inputs, time.time_ns()))
+    subprocess.run(change, shell=True, cwd=tmp_path, check=True)
+    reason = surroundings.difference(str(library), spec, Machine(path | variables))
+    assert reason.endswith(f"{changed} changed") if changed else reason is None
+
+
+def test_a_note_of_many_files_gives_way_to_an_edit(kernels, tmp_path):
+    for number in range(50):
+        (tmp_path / f"{number}.cu").write_text("1")
+    settled_stamp(str(tmp_path / "49.cu"))
+    spec = kernels.add("k", "*.cu")
+    first = fingerprint(spec)
+    assert fingerprint(spec) == first
+    (tmp_path / "7.cu").write_text("2")
+    assert fingerprint(spec) != first
 
 
 def test_importing_the_loader_imports_nothing_slow():

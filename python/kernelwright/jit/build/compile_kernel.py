@@ -7,7 +7,9 @@ work: where locks do nothing, or a build is killed, nothing goes wrong.
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,20 +18,20 @@ from typing import Any
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.compilers import kernel_compilers
-from kernelwright.builder.context import BuildContext, Compilers
+from kernelwright.builder.context import BuildContext, Compilers, Duties
 from kernelwright.builder.library import Library
 from kernelwright.builder.local_build import Collect, LocalBuild
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, BuildError, InputError, ToolchainError
 from kernelwright.files import replacing
-from kernelwright.jit import fit, library_cache, source_fingerprint
+from kernelwright.jit import fit, library_cache, source_fingerprint, surroundings
 from kernelwright.jit.arch_choice import archs_for, settings_for, usual_request
 from kernelwright.jit.build.kernel_library import library_of
 from kernelwright.jit.kernel import Kernel
 from kernelwright.jit.routes import COMPILE, Found, Search
 from kernelwright.jit.stamp import read_stamp
 from kernelwright.launcher.cache.store import Store
-from kernelwright.launcher.events import Compile
+from kernelwright.launcher.events import Compile, Invocation
 from kernelwright.launcher.journal import Journal
 from kernelwright.ownership import BUILD_FOLDER, scratch_folder
 from kernelwright.reporting import notify, reporting_to, to_nowhere
@@ -47,6 +49,8 @@ class CompileError(BuildError, RuntimeError):
 class NotForTheseGpusError(ArchError):
     """A kernel's own limit leaves none of the requested archs."""
 
+    code = "kernel-not-for-gpu"
+
 
 def compile_and_open(search: Search, verbose: bool) -> tuple[Any, Found]:
     """Compile the kernel and load it. Returns what was loaded, and where it came from."""
@@ -61,7 +65,7 @@ def compile_and_open(search: Search, verbose: bool) -> tuple[Any, Found]:
         return search.open(found)
     except (OSError, ImportError) as error:
         message = f"{spec.full_name} was compiled, but can't be used: {error}"
-        raise CompileError(message) from None
+        raise CompileError(message, code="kernel-does-not-load") from None
 
 
 def compile_unless_cached(
@@ -73,6 +77,7 @@ def compile_unless_cached(
             f"{search.spec.full_name} is not built, and {FORBID_VARIABLE} forbids compiling:\n"
             f"{search.reasons}",
             "Install a kernel-cache wheel that fits, or run `kernelwright warm` without it set.",
+            code="compiling-forbidden",
         )
     key = library_cache.key_of(search.spec, search.sources, search.machine)
     with Store(env.cache_dir).making(key):
@@ -98,11 +103,12 @@ def _build_into_cache(search: Search, request: ArchRequest, env: Environment, ve
         notify(
             f"compiling {spec.full_name}" + (f" for {archs} ({request.origin})" if archs else "")
         )
-        context = BuildContext(compilers, archs, folder, Path(spec.root or folder))
+        project, duties = Path(spec.root or folder), Duties(records_invocations=True)
+        context = BuildContext(compilers, archs, folder, project, duties=duties)
         build = LocalBuild.on_machine(context, settings_for(spec), env)
         fingerprint, outputs = search.sources, dict[str, Path]()
         while True:
-            library = library_of(spec, fingerprint, build.context)
+            started_ns, library = time.time_ns(), library_of(spec, fingerprint, build.context)
             try:
                 link_all(build, [library], outputs.update)
             except CompileError:
@@ -113,11 +119,42 @@ def _build_into_cache(search: Search, request: ArchRequest, env: Environment, ve
             if fingerprint == (fingerprint := source_fingerprint.fingerprint(spec)):
                 break
             BUILD_FOLDER.remove_inside(folder, folder / spec.name)
-        built = outputs[spec.name]
+        built, inputs = outputs[spec.name], _inputs_besides_sources(spec, build)
+        with built.open("ab") as file:
+            file.write(surroundings.listing(spec, search.machine, inputs, started_ns))
         place = library_cache.place_of(str(built), spec, fingerprint, search.machine)
         with _writable(env), replacing(Path(place)) as scratch:
             shutil.copy(built, scratch)
         return place
+
+
+def _inputs_besides_sources(spec: Kernel, build: LocalBuild) -> Iterator[str]:
+    """Yield what the compilers read that neither the fingerprint nor the cache's key covers.
+
+    A load has to look at each, so the programs of a toolchain stand for all its headers.
+    """
+    scan = source_fingerprint.Scan(spec)
+    scan.run()
+    covered = set(map(os.path.realpath, (*scan.files, *scan.places)))
+    roots = build.settings.roots
+    project = os.path.join(os.path.realpath(roots["project"]), "")
+    tools = [path for name, path in roots.items() if name not in ("project", "site-packages")]
+    if torch := build.context.compilers.torch:
+        tools += [str(torch.root), str(torch.site_dir / "nvidia")]
+    tool_folders = tuple(os.path.join(os.path.realpath(each), "") for each in tools)
+    for call in Journal(build.settings.folder).events(Invocation):
+        is_link = not call.output.endswith(".o")
+        for path in call.inputs:
+            real, is_file = os.path.realpath(path), os.path.isfile(path)
+            if real in covered or f"{path}/".startswith(f"{roots['work']}/"):
+                continue
+            if is_link and (not is_file or ".so" in os.path.basename(path)):
+                continue  # A shared library is chosen again at each load.
+            if f"{real}/".startswith(tool_folders) or "/include/c++/" in f"{real}/":
+                if is_file and not os.path.splitext(real)[1] and os.access(real, os.X_OK):
+                    yield path
+            elif is_file or not f"{real}/".startswith(project):
+                yield path
 
 
 def link_all(build: LocalBuild, libraries: Sequence[Library], collect: Collect) -> None:
@@ -128,7 +165,9 @@ def link_all(build: LocalBuild, libraries: Sequence[Library], collect: Collect) 
         events = Journal(build.settings.folder).events(Compile)
         lines = next((each.messages for each in events if each.status), "").splitlines()
         output = ["The compiler's output:", *lines[:_OUTPUT_LINES]] if len(lines) > 1 else []
-        raise CompileError("\n".join([error.message, *output]), error.advice) from None
+        raise CompileError(
+            "\n".join([error.message, *output]), error.advice, code=error.code
+        ) from None
 
 
 def _compilers(search: Search, env: Environment, *, probe: bool) -> Compilers:

@@ -11,10 +11,10 @@ from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.context import BuildContext
 from kernelwright.builder.library import Kind, Library, SourceOptions
-from kernelwright.errors import InputError, ToolchainError
+from kernelwright.errors import ToolchainError
 from kernelwright.files import digest, write_if_changed
 from kernelwright.jit.arch_choice import admitted, stamp_facts
-from kernelwright.jit.kernel import SOURCE_SUFFIXES, Kernel
+from kernelwright.jit.kernel import SOURCE_SUFFIXES, DeclarationError, Kernel
 from kernelwright.jit.machine import PYTHON, package_folder, tvm_ffi_version
 from kernelwright.jit.stamp import stamp_source
 from kernelwright.launcher.adjust import ARCH_OPTIONS
@@ -96,7 +96,9 @@ def _limited(spec: Kernel, files: list[Path], archs: ArchSet, texts: Path) -> di
         limit = ArchLimit.read(text, f"{spec.name}: source_archs[{pattern!r}]")
         for source in [texts / pattern] if pattern in spec.texts else source_files([pattern], spec):
             if source not in files:
-                raise InputError(f"{spec.name}: {source} is in source_archs, but not a source.")
+                raise DeclarationError(
+                    f"{spec.name}: {source} is in source_archs, but not a source."
+                )
             found[source] = limit.of(found.get(source, archs))
     return found
 
