@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import json
 import re
@@ -22,6 +23,7 @@ from kernelwright.project.checkout.submodules import submodule_notes
 from kernelwright.project.needed_settings import needed_settings
 from kernelwright.project.own_torch import own_torch_range
 from kernelwright.project.planning import Project, outside_own_range
+from kernelwright.project.setup_script import read_setup_script
 from kernelwright.release.own_requirement import own_requirement
 from kernelwright.reporting import say
 from kernelwright.versions import Release, running_python
@@ -29,6 +31,7 @@ from kernelwright.versions import Release, running_python
 WORKFLOW_FOLDER = ".github/workflows"
 
 _REGISTER = "import kernelwright.sessions\n\nkernelwright.sessions.register()\n"
+_TORCH_EXTENSIONS = ("CUDAExtension", "CppExtension")
 #: This tells the workflows that we wrote from a project's own.
 _SIGNATURE = "Written by `kernelwright init --workflow`."
 _TEMPLATES = Path(__file__).with_name("workflows")
@@ -55,9 +58,14 @@ def adopt(folder: Path, env: Environment) -> None:
 
 
 def _settings(project: Project) -> str:
-    torches = torches_to_start_with(own_torch_range(project.root))
+    own_range = own_torch_range(project.root)
+    torches = torches_to_start_with(own_range)
     lines = [f'python = ["{running_python()}"]', f'torch = "{torches}"']
-    if project.binding.torch_abi == "tied" and project.config.kernel_cache is None:
+    # A project counts as tied when in doubt, but one that doesn't use torch can't be combined.
+    nodes = read_setup_script(project.root / "setup.py").nodes
+    called = [ast.unparse(node.func) for node in nodes if isinstance(node, ast.Call)]
+    uses_torch = own_range or any(name.endswith(_TORCH_EXTENSIONS) for name in called)
+    if uses_torch and project.binding.torch_abi == "tied" and project.config.kernel_cache is None:
         lines += ["", "# One wheel holds the builds for all these torches.", "combine = true"]
     for setting in needed_settings(project.root, project.config):
         lines += ["", f"# {setting.reason}", setting.as_toml()]

@@ -37,11 +37,18 @@ def test_init_serves_each_torch_that_the_project_admits(tmp_path, capsys, monkey
     assert plan["dropped"] == []
 
 
-def test_init_combines_nothing_where_one_wheel_serves_every_torch(tmp_path):
-    script = "from kernelwright import SharedLibrary, setup\n"
-    (tmp_path / "setup.py").write_text(f"{script}setup(ext_modules=[SharedLibrary('a', ['a.cu'])])")
+@pytest.mark.parametrize(
+    ("script", "combines"),
+    [
+        ("import torch.utils.cpp_extension as t\nt.CUDAExtension('a', ['a.cu'])", True),
+        ("from kernelwright import SharedLibrary\nSharedLibrary('a', ['a.cu'])", False),
+        ("import os\nos.system('make')", False),
+    ],
+)
+def test_init_combines_only_what_is_tied_to_torch(tmp_path, script, combines):
+    (tmp_path / "setup.py").write_text(script)
     assert main(["init", str(tmp_path)]) == 0
-    assert not Project.at(tmp_path).config.combine
+    assert Project.at(tmp_path).config.combine == combines
 
 
 def test_init_overwrites_nothing(tmp_path, capsys):
