@@ -143,6 +143,20 @@ if not os.path.exists("../../libs/swapped"):
     assert list(root.glob("dist/*/p-2+*.whl"))
 
 
+def test_the_script_of_a_killed_build_is_waited_for(checkout, environment, tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    root = checkout('if "GATE" in os.environ:\n    open(os.environ["GATE"]).read()')
+    command = [sys.executable, "-m", "kernelwright", "build", root]
+    first = subprocess.Popen(command, env={**environment.variables, "GATE": str(gate)})
+    with gate.open("w"):  # The script has reached the gate, and stays there until it is closed.
+        first.kill()
+        first.wait()
+        second = subprocess.Popen(command, env=environment.variables, stdout=subprocess.PIPE)
+        assert any(b"killed build" in line for line in second.stdout)
+    second.communicate()
+    assert second.returncode == 0 and value_in(unpacked(root)) == 16
+
+
 def test_compiler_variables_count_for_an_install_and_a_cell_names_them(checkout, cli, user_env):
     source = '#include <mine.h>\nextern "C" int value() { return MINE + CXX; }'
     script = """

@@ -8,7 +8,7 @@ import pytest
 from kernelwright import process
 from kernelwright.builder.diagnosis import compile_error
 from kernelwright.errors import WrongWheelError
-from kernelwright.pipeline.no_kernels import require_kernels
+from kernelwright.pipeline.compiling import require_kernels
 from kernelwright.project.checkout.snapshot import Snapshot
 
 NVCC = ("nvcc", "-c", "-arch=sm_80", "-Xcompiler=-fPIC")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from kernelwright.environment import Environment
-from kernelwright.pipeline.status.progress import Watch
+from kernelwright.pipeline.status import Watch
 from kernelwright.reporting import reporting_to
 
 

@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from kernelwright.pipeline.status.progress import Progress
+from kernelwright.pipeline.status import Progress
 
 _FROM_A_CELL = re.compile(r"\[(\S+)\] (.*)", re.DOTALL)
 _BAR_WIDTH = 10

@@ -12,7 +12,7 @@ from kernelwright.errors import KernelwrightError
 from kernelwright.launcher.command_line import CommandLine, read_gcc, read_nvcc
 from kernelwright.launcher.events import Untracked
 from kernelwright.launcher.journal import Journal
-from kernelwright.launcher.settings import EXACT_ARCHS, INSIDE_NVCC, Settings
+from kernelwright.launcher.settings import EXACT_ARCHS, INSIDE_NVCC, Settings, hold
 from kernelwright.reporting import notify
 
 _ONLY_READS = ("-E", "-S", "-M", "-MM", "-fsyntax-only", "-###", "--dryrun", "-dryrun", "-")
@@ -25,6 +25,7 @@ def main(settings_file: str, tool: str, *words: str) -> NoReturn:
     A call that makes no object or library is handed straight to that program.
     """
     gc.disable()  # trimming makes millions of objects and no cycles
+    hold(settings_file)
     settings, env = Settings.read(settings_file), dict(os.environ)
     if EXACT_ARCHS in env:
         settings = settings._replace(arch_flags="exact")

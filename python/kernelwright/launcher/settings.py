@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import json
+import os
 from typing import NamedTuple
 
 #: Names the settings file of the cell in which a build runs.
@@ -83,3 +86,9 @@ class Settings(NamedTuple):
     def read(cls, path: str) -> Settings:
         with open(path, "rb") as file:
             return cls(**json.load(file))
+
+
+def hold(settings_file: str) -> None:
+    """Show that a build is still at work, by a shared lock that lasts as long as this process."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(settings_file, os.O_RDONLY), fcntl.LOCK_SH)

@@ -19,7 +19,7 @@ from kernelwright.files import digest, locked, sha256_of
 from kernelwright.pipeline.dist import CombinedEntry
 from kernelwright.pipeline.finishing import NOT_LOADED, own_recipe
 from kernelwright.pipeline.run import Run
-from kernelwright.pipeline.status.log import CellLog
+from kernelwright.pipeline.status import CellLog
 from kernelwright.project.combined_wheels import Combination
 from kernelwright.provision.home.in_use import using_installs
 from kernelwright.provision.torch.exports import TorchFinder

@@ -21,7 +21,7 @@ from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.files import digest, write_atomically
 from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.events import KeptArchFlags, Link, SpecificArchs
-from kernelwright.pipeline.status.log import CellLog
+from kernelwright.pipeline.status import CellLog
 from kernelwright.pipeline.tools import Tools
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.declared import declared_in

@@ -23,12 +23,10 @@ from kernelwright.errors import BuildError, InputError, KernelwrightError
 from kernelwright.files import write_json
 from kernelwright.launcher.cache.maintenance import prune_if_due, size_cap
 from kernelwright.launcher.events import Retry, Step
-from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
+from kernelwright.pipeline.compiling import build_wheel, require_compiled_here, require_kernels
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.finishing import finish, preparing_to_finish
-from kernelwright.pipeline.no_kernels import require_kernels
-from kernelwright.pipeline.status.log import CellLog
-from kernelwright.pipeline.status.progress import Watch, repeating
+from kernelwright.pipeline.status import CellLog, Watch, repeating
 from kernelwright.pipeline.summary import line_info_hints
 from kernelwright.pipeline.tools import Tools, tools_for
 from kernelwright.pipeline.variables import left_out

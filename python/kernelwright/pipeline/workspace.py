@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import os
 import shlex
@@ -34,16 +35,18 @@ from kernelwright.files import (
     link,
     locked,
     private_temp_folder,
+    try_lock,
     write_atomically,
 )
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
-from kernelwright.launcher.shims import bypassing_caches, write_shims
+from kernelwright.launcher.shims import SETTINGS_NAME, bypassing_caches, write_shims
 from kernelwright.ownership import CELL_FOLDER
 from kernelwright.pipeline import variables
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.declared import build_system
+from kernelwright.reporting import say
 from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
 from kernelwright.toolchain.view import add_nvcc, toolkit_view
@@ -122,6 +125,7 @@ def workspace(
     base = env.cache_dir.resolve() if is_plain(env.cache_dir.resolve()) else private_temp_folder()
     folder = base / "work" / f"{cell.id[:60]}-{digest(str(snapshot.project), cell.id)[:10]}"
     with locked(folder.with_name(f"{folder.name}.lock"), transient=True):
+        _outwait_killed_build(folder)
         CELL_FOLDER.renew(folder)
         try:
             env = Switches(env, config.env_prefix).with_max_jobs()
@@ -134,6 +138,14 @@ def workspace(
         finally:
             with contextlib.suppress(OSError):  # The next build or a pruning tries again.
                 CELL_FOLDER.remove(folder)
+
+
+def _outwait_killed_build(folder: Path) -> None:
+    """Wait for the script and compilers of a killed build, which could still write old results."""
+    with contextlib.suppress(OSError), open(folder / "launcher" / SETTINGS_NAME, "rb") as held:
+        if not try_lock(held):
+            say(f"Waiting for the programs of a killed build, which still work in {folder}")
+            fcntl.flock(held, fcntl.LOCK_EX)
 
 
 def prepare_workspace(

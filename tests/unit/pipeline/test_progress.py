@@ -10,10 +10,8 @@ from kernelwright.cli.live_lines import LiveLines
 from kernelwright.environment import Environment
 from kernelwright.launcher.events import Compile, Planned, Started, Waiting
 from kernelwright.launcher.journal import Journal
-from kernelwright.pipeline.status import log as log_module
-from kernelwright.pipeline.status.log import CellLog
-from kernelwright.pipeline.status.progress import Progress
-from kernelwright.pipeline.status.source_counter import SourceCounter
+from kernelwright.pipeline import status
+from kernelwright.pipeline.status import CellLog, Progress, SourceCounter
 from kernelwright.reporting import reporting_to
 
 CELL = "cu130-torch2.11-py3.11-default"
@@ -60,9 +58,9 @@ def test_only_a_silent_cell_gives_a_sign_of_life(tmp_path, monkeypatch):
     build = Build(tmp_path)
     build.journal.add(Planned(["/p/a.cu", "/p/b.cu"]))
     build.counter.update()
-    monkeypatch.setattr(log_module, "QUIET_SECONDS", float("inf"))
+    monkeypatch.setattr(status, "QUIET_SECONDS", float("inf"))
     build.log.give_sign_of_life()
-    monkeypatch.setattr(log_module, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(status, "QUIET_SECONDS", 0)
     build.log.give_sign_of_life()
     (line,) = build.shown
     assert line.startswith("[c] Still compiling after") and line.endswith(": 0 of 2 sources")

@@ -17,13 +17,14 @@ from typing import Any
 from kernelwright.errors import ERROR_EVENT
 from kernelwright.launcher.events import ScriptError
 from kernelwright.launcher.journal import Journal
-from kernelwright.launcher.settings import CELL_VARIABLE, Settings
+from kernelwright.launcher.settings import CELL_VARIABLE, Settings, hold
 from kernelwright.pipeline.hook import pretend_gpu, setuptools_compiler, variable_reads
 
 
 def install() -> None:
     if CELL_VARIABLE not in os.environ:
         return
+    hold(os.environ[CELL_VARIABLE])
     settings = Settings.read(os.environ[CELL_VARIABLE])
     journal = Journal(settings.folder)
     atexit.register(gc.freeze)  # Collecting torch's objects at exit would take most of a second.
