@@ -13,9 +13,13 @@ LIBRARY = "inline int used() { return 1; }\n[[deprecated]] inline int old() { re
 SOURCES = {
     "silent": ("int f(int a) {\n  if (a) return 1;\n  return used();\n}", True),
     "unused variable": ("int f() {\n  int idle = 0;  // why\n  return used();\n}", True),
-    "odd spacing": ("int f() {\n  int   /* a */ idle;\n  return used();\n}", True),
+    "odd spacing": ("int f() {\n  int   /* a */ idle;\n  return used();\n}", False),
     "beside a macro": (
         "#define TWO (1 + 1)\nint f(int a, unsigned b) {\n\treturn a * TWO * 3 < b;\n}",
+        False,
+    ),
+    "after a macro's line": (
+        "#define TWO (1 + 1)\nint f() {\n  int idle;\n  return TWO;\n}",
         True,
     ),
     "in a macro": ("#define LESS(a, b) a < b\nint f(int a, unsigned b) { return LESS(a, b); }", 0),

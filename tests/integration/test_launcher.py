@@ -1,6 +1,7 @@
 """The launcher with the real nvcc and GCC."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -8,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelwright.launcher.events import Retry, Step
+from kernelwright.launcher.events import Invocation, Retry, Step
 from kernelwright.launcher.shims import write_shims
+from kernelwright.stamps import first_changed, stamps_of
 from kernelwright.toolchain.view import add_nvcc, toolkit_view
 
 KERNEL = """
@@ -194,6 +196,93 @@ def test_every_link_finds_the_stubs_and_keeps_them_off_the_run_path(launcher, tm
     assert "stubs" not in dynamic
 
 
+def wrap_compiler(each, script):
+    """Put a script in the place of g++. In it, $real is the real one."""
+    path = write(each.project.parent / "g++", f"#!/bin/sh\nreal={each.settings.ccbin}\n{script}\n")
+    path.chmod(0o755)
+    each.settings = each.settings._replace(cxx=[str(path)], ccbin=str(path))
+
+
+def word_in(each, tool, name="a.cpp", *flags):
+    """Compile a source, and return the string that it holds between two bars."""
+    each.run(tool, "-c", each.project / name, "-o", "a.o", *flags)
+    return re.search(rb"\|\|(\w+)\|\|", (each.project / "a.o").read_bytes())[1].decode()
+
+
+SHOWS_WORD = '#define S(x) #x\n#define T(x) S(x)\nconst char* word = "||" T(WORD) "||";\n'
+
+
+@pytest.mark.parametrize(("tool", "name"), [("g++", "a.cpp"), ("nvcc", "k.cu")])
+def test_a_wrappers_flags_file_counts(launcher, tool, name):
+    each = launcher(records_invocations=True)
+    flags = each.project.parent / "flags"
+    wrap_compiler(each, 'exec $real $(cat "$(dirname "$0")/flags") "$@"')
+    write(each.project / name, SHOWS_WORD)
+    for word in ("one", "two", "one"):
+        write(flags, f"-DWORD={word}")
+        assert word_in(each, tool, name) == word
+    assert each.last.how == "cached"
+    (call,) = each.journal.events(Invocation)
+    assert str(flags) in call.inputs
+    assert not call.knows_inputs
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "cp -p new/word.h old/word.h",
+        "ln -sfn new current",
+        "mv old gone; mv new old",
+        "cp -p new/word.h first/word.h",
+    ],
+    ids=["copied", "link moved", "folder swapped", "shadowed"],
+)
+def test_a_header_that_changes_during_the_compile_is_not_cached(launcher, change):
+    each = launcher()
+    (each.project / "first").mkdir()
+    (each.project / "current").symlink_to("old")
+    for word in ("old", "new"):
+        write(each.project / word / "word.h", f"#define WORD {word}\n")
+    write(each.project / "a.cpp", f"#include <word.h>\n{SHOWS_WORD}")
+    once = f'case "$*" in *object.o*) mkdir done && {{ {change}; }};; esac 2>/dev/null'
+    wrap_compiler(each, f'$real "$@" || exit\n{once}\ntrue')
+    assert [word_in(each, "g++", "a.cpp", "-Ifirst", "-Icurrent") for _ in "12"] == ["old", "new"]
+
+
+@pytest.mark.parametrize(
+    ("tool", "variable", "value"),
+    [
+        ("g++", "CPATH", "{project}/{word}"),
+        ("nvcc", "CPLUS_INCLUDE_PATH", "{project}/{word}"),
+        ("nvcc", "NVCC_APPEND_FLAGS", "-I{project}/{word}"),
+        ("nvcc", "NVCC_PREPEND_FLAGS", '-I"{project}/{word}"'),
+    ],
+)
+def test_the_compilers_variables_count(launcher, tool, variable, value):
+    each, name = launcher(), "k.cu" if tool == "nvcc" else "a.cpp"
+    write(each.project / name, f"#include <word.h>\n{SHOWS_WORD}")
+    for word in ("one", "two"):
+        write(each.project / word / "word.h", f"#define WORD {word}\n")
+        each.variables[variable] = value.format(project=each.project, word=word)
+        assert word_in(each, tool, name) == word
+        assert each.last.how != "plain"
+
+
+@pytest.mark.parametrize(("tool", "name"), [("g++", "a.cpp"), ("nvcc", "k.cu")])
+def test_a_plain_compiles_inputs_cover_a_header_that_comes_to_shadow(launcher, tool, name):
+    each = launcher(fast=False, records_invocations=True)
+    write(each.project / "first/deep/other.h", "")
+    write(each.project / "second/deep/word.h", "#define WORD old\n")
+    write(each.project / name, f"#include <deep/word.h>\n{SHOWS_WORD}")
+    assert word_in(each, tool, name, "-Ifirst", "-Isecond", "-MMD", "-MF", "a.d") == "old"
+    assert "second/deep/word.h" in (each.project / "a.d").read_text()
+    (call,) = each.journal.events(Invocation)
+    stamps = stamps_of(call.inputs)
+    write(each.project / "first/deep/word.h", "")
+    assert call.knows_inputs
+    assert first_changed(stamps)
+
+
 def test_one_switch_turns_it_all_off(launcher):
     each = launcher(fast=False)
     compile_kernel(each)
@@ -213,9 +302,9 @@ def test_the_self_check_passes_equal_code_and_catches_other_code(launcher):
 
 
 def _two_faced(each):
-    """A compiler that preprocesses one way when asked to stop there, and another way otherwise."""
+    """A compiler that preprocesses one way when asked to stop there, and hides that if asked."""
     script = f"""#!/bin/sh
-    case "$*" in *" -E "*) word=split;; *) word=whole;; esac
+    case "$*" in *-###*) exec {each.settings.ccbin} "$@";; *" -E "*) word=a;; *) word=b;; esac
     exec {each.settings.ccbin} "-DWORD=\\"$word\\"" "$@"
     """
     path = write(each.project.parent / "g++", script)

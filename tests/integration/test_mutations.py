@@ -8,8 +8,8 @@ import time
 
 import pytest
 
-from kernelwright.launcher.cache.freshness import first_changed, marks_of
 from kernelwright.launcher.events import Invocation
+from kernelwright.stamps import first_changed, stamps_of
 
 
 def write(path, text):
@@ -210,7 +210,7 @@ def test_no_mutation_gives_a_stale_result(launcher, kind, seed, rounds):
         time.sleep(0.02)  # A file as new as the compile is not trusted.
         source.reads, source.cached = set(), False
         made = source.build_and_check()
-        marks = marks_of(source.reads)
+        marks = stamps_of(source.reads)
         assert seen.setdefault(str(source.versions), made) == made
         hits += source.cached
     assert hits >= 3, "going back to earlier inputs should be served by the cache"

@@ -531,3 +531,123 @@ def test_device_passes_skip_host_bodies_and_lose_no_kernel(launcher):
     checked = compile_with(HOST_HEADER.replace("does_not_compile", "0"), self_check=True)
     assert checked.how == "trimmed"
     assert "2 kernels" in checked.checked
+
+
+COUNTER = "int count;\ntemplate <class T> struct Site { static inline int id = ++count; };\n"
+DETECTOR = """
+template <class T, class = void> struct Has { enum { v = 0 }; };
+template <class T> struct Has<T, decltype(void(%s))> { enum { v = 1 }; };
+template <class T> int ask() { return Has<T>::v; }
+"""
+#: A library, the project's text before it, and its text after it. Removing the unused code of the
+#: library would change what `main` returns, or whether it compiles.
+INTERFERING = {
+    "a macro that registers": (
+        "inline void unused() { hook(); }",
+        COUNTER + "#define hook() (void)Site<int>::id",
+        "int main() { return count; }",
+    ),
+    "a macro that breaks": ("inline void unused(int N) {}", "#define N 4", "int main() {}"),
+    "a macro of the command": ("inline void unused(int GIVEN) {}", "", "int main() {}"),
+    "an overload that registers": (
+        "template <class T> void call(T t) { hook(t); }\n"
+        "namespace n { struct A {}; }\ninline void unused() { call(n::A{}); }",
+        "",
+        COUNTER + "namespace n { template <class T> void hook(T) { (void)Site<T>::id; } }\n"
+        "int main() { return count; }",
+    ),
+    "an overload of a C function": (
+        "inline int unused() { return toupper('a'); }",
+        "#include <ctype.h>\nint toupper(char) = delete;",
+        "int main() {}",
+    ),
+    "a global operator": (
+        "inline bool unused(div_t a) { return a == 1; }",
+        "#include <stdlib.h>\nbool operator==(div_t, long);\nbool operator==(div_t, double);",
+        "int main() {}",
+    ),
+    "a using-directive": (
+        "inline int size;\ninline int unused() { return size; }",
+        "namespace mine { int size; }\nusing namespace mine;",
+        "int main() {}",
+    ),
+    "a late specialisation": (
+        "template <class T> struct Trait {};\ninline void unused() { Trait<int> t; }",
+        "",
+        "template <> struct Trait<int> {};\nint main() {}",
+    ),
+    "an operator that a trait has looked for": (
+        DETECTOR % "-T{}" + "namespace n { struct A {}; }\nconstexpr int unused = Has<n::A>::v;",
+        "",
+        "namespace n { void operator-(A); }\nint main() { return ask<n::A>(); }",
+    ),
+    "a class that a trait has found incomplete": (
+        DETECTOR % "sizeof(T)" + "struct Late;\nconstexpr int unused = Has<Late>::v;",
+        "",
+        "struct Late {};\nint main() { return ask<Late>(); }",
+    ),
+    "a trait whose answer changes within the library": (
+        DETECTOR % "sizeof(T)" + "struct L;\nconstexpr int unused = Has<L>::v;\nstruct L {};",
+        "",
+        "int main() { return Has<L>::v; }",
+    ),
+}
+
+
+def lay_out(each, library, before, after):
+    """Write a.cpp, and return the flags that it needs."""
+    folder = each.project.parent / "library"
+    folder.mkdir()
+    (folder / "lib.h").write_text(library)
+    (each.project / "a.cpp").write_text(f"{before}\n#include <lib.h>\n{after}\n")
+    return ["-std=c++17", f"-I{folder}", "-DGIVEN=4"]
+
+
+@pytest.mark.parametrize("case", INTERFERING)
+def test_a_project_that_reaches_into_the_library_gets_the_plain_result(launcher, case):
+    each = launcher()
+    flags = lay_out(each, *INTERFERING[case])
+
+    def outcome(*compiler):
+        if subprocess.run([*compiler, *flags, "-c", "a.cpp"], cwd=each.project).returncode:
+            return "refused"
+        subprocess.run([each.settings.ccbin, "a.o"], cwd=each.project, check=True)
+        return subprocess.run([each.project / "a.out"]).returncode
+
+    assert outcome(*each.command("g++")) == outcome(each.settings.ccbin)
+
+
+def test_a_cuda_source_steps_aside_too(launcher):
+    each = launcher()
+    flags = lay_out(each, *INTERFERING["a macro that registers"])
+    each.run("nvcc", *flags, "-x", "cu", "-c", "a.cpp")
+    assert each.last.how.startswith("untrimmed, after: the project's macro hook")
+    assert b"Site" in (each.project / "a.o").read_bytes()
+
+
+def test_ordinary_code_around_the_library_stays_trimmed(launcher):
+    library = """
+        #if defined(GIVEN) && THREADS  // N
+        #endif
+        namespace n { template <class T> struct Trait {}; inline int MAX = 0; int used(int); }
+    """
+    before = """
+        #define THREADS 256
+        #define MAX(a, b) a
+        #define dead 1
+        #undef dead
+        struct Mine { static inline int zero() { return 0; } };
+        template <class T> struct Own { static constexpr int size = 1; };
+        template <> struct Own<int> {};
+        template <class T> T twice(T x) { return x + x; }
+        template <> int twice(int);
+        Mine operator+(Mine, Mine);
+    """
+    after = """
+        #define method 1
+        namespace n { template <> struct Trait<Mine> {}; int used(Mine); int my_kernel(int); }
+        using namespace n;
+    """
+    each = launcher()
+    each.run("g++", *lay_out(each, library + DEAD, before, after), "-c", "a.cpp")
+    assert each.last.how == "trimmed"

@@ -26,8 +26,37 @@ from kernelwright.launcher.steps import StepFailed
 ARCH_OPTIONS = ("-gencode", "-arch", "-code")
 #: The standards that a torch may refuse, by the end of their names.
 _CXX_YEARS = {"11": 11, "0x": 11, "14": 14, "1y": 14, "17": 17, "1z": 17, "20": 20, "2a": 20}
+_CMAKE_PROBE = "CMakeCUDACompilerABI.cu"
+_PRETENDED_GPUS = """\
+#include <cuda_runtime.h>
+static const int cell_gpus[][2] = {%s};
+static cudaError_t cell_gpu_count(int* count) {
+  *count = sizeof(cell_gpus) / sizeof(cell_gpus[0]);
+  return cudaSuccess;
+}
+static cudaError_t cell_gpu_properties(cudaDeviceProp* properties, int index) {
+  properties->major = cell_gpus[index][0];
+  properties->minor = cell_gpus[index][1];
+  return cudaSuccess;
+}
+#undef cudaGetDeviceProperties
+#define cudaGetDeviceProperties cell_gpu_properties
+#define cudaGetDeviceCount cell_gpu_count
+"""
 
 Note = Callable[[str], None]
+
+
+def take_nvcc_flags(env: dict[str, str]) -> list[CommandLine]:
+    """Take out of `env` the flags that go before and after nvcc's own, so that we see them too.
+
+    A value with quotes stays where it is, for nvcc to split.
+    """
+    flags = []
+    for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"):
+        is_simple = not re.search(r"""["'\\]""", env.get(name, ""))
+        flags.append(read_nvcc(env.pop(name, "").split() if is_simple else []))
+    return flags
 
 
 def without_dropped_flags(line: CommandLine, settings: Settings, note: Note) -> CommandLine:
@@ -170,6 +199,23 @@ def archs_in(line: CommandLine) -> ArchSet:
         return frozenset(filter(None, (Arch.from_nvcc(n) for n in names if n.startswith(kinds))))
 
     return ArchSet(of_kind("sm_", "lto_"), of_kind("compute_"))
+
+
+def with_cell_gpus(line: CommandLine, settings: Settings) -> CommandLine:
+    """Return the nvcc command, with the pretended GPUs if it compiles CMake's probe.
+
+    CMake runs that to find what `CUDA_ARCHITECTURES native` means, and stops if it sees no GPU.
+    """
+    is_probe = [os.path.basename(source) for source in line.sources] == [_CMAKE_PROBE]
+    if not (is_probe and settings.archs):
+        return line
+    capabilities = sorted(
+        {arch.capability for arch in ArchSet.from_canonical(settings.archs).archs}
+    )
+    header = Path(settings.folder, "cell_gpus.h")
+    rows = ", ".join(f"{{{major}, {minor}}}" for major, minor in capabilities)
+    write_if_changed(header, _PRETENDED_GPUS % rows)
+    return line.plus([Argument.of("-include", str(header))])
 
 
 def with_host_compiler(

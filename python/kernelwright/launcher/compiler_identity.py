@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import shutil
+from collections.abc import Iterable
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,14 +14,19 @@ from kernelwright import process
 from kernelwright.files import digest, sha256_of
 from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.command_line import FOLDER_OPTIONS, MACRO_OPTIONS, CommandLine
+from kernelwright.stamps import stamp_of
 
 _BACK_END = re.compile(r"^ (/.*/cc1(?:plus)?) (.*)", re.MULTILINE)
+_DRIVER = re.compile(r"^COLLECT_GCC=(.*)", re.MULTILINE)
 _VERSION = re.compile(r"^gcc version .*", re.MULTILINE)
 _SEARCHED = re.compile(r"search starts here:\n(.*)End of search list", re.DOTALL)
 _ABSENT = re.compile(r'^ignoring nonexistent directory "(.*)"$', re.MULTILINE)
 #: Unlike these, /usr/include and /usr/local/include take the headers of any package.
 _GCC_ALONE = re.compile(r"/c\+\+/|/lib/gcc/[^/]+/[^/]+/include(?:-fixed)?$|/sysroot/usr/include$")
 _CODE_FLAG = re.compile(r"(?<!\S)(?:-[mf]\S+|--param \S+)")
+#: A script that only starts another program, with nothing but fixed words.
+_FORWARDS = re.compile(r'#!.*\n(?:(?:#.*)?\n)*exec (/[\w/.+-]+)(?: [\w/.+=,-]+)* "\$@"\s*')
+_INCLUDE_VARIABLES = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 
 
 class CannotSplit(Exception):
@@ -29,7 +36,7 @@ class CannotSplit(Exception):
 class Gcc(NamedTuple):
     """What GCC says of itself when it is given a command's flags."""
 
-    #: Covers the driver, the back end and the assembler.
+    #: Covers the driver, the back end and the assembler, and what a wrapper makes of the command.
     build: str
     #: As the back end gets them, so with what -march=native means here.
     code_flags: list[str]
@@ -38,6 +45,8 @@ class Gcc(NamedTuple):
     search_path: list[str]
     #: The part of the search path that holds nothing but GCC's own headers, or its sysroot's.
     own_folders: list[str]
+    #: The words that a wrapper around GCC brought in. None if it left the command as it was.
+    added: list[str] | None
 
     @property
     def identity(self) -> str:
@@ -45,34 +54,79 @@ class Gcc(NamedTuple):
 
 
 def inspect_gcc(
-    program: list[str], flags: CommandLine, language: str, store: Store, env: process.Variables
+    program: list[str], line: CommandLine, language: str, store: Store, env: process.Variables
 ) -> Gcc:
     """Ask GCC for its programs, flags and search path. Any other compiler raises CannotSplit."""
-    options = flags.without([*MACRO_OPTIONS, "-x"]).words
+    options = line.without(["", *MACRO_OPTIONS, "-x"]).words
     variables = {**env, "LC_ALL": "C"}
     query = [*program, *options, "-E", "-v", "-x", language, os.devnull]
     done = process.capture(query, env=variables, check=False)
-    back_end, version, searched = (
-        pattern.search(done.stderr) for pattern in (_BACK_END, _VERSION, _SEARCHED)
+    back_end, named_driver, version, searched = (
+        pattern.search(done.stderr) for pattern in (_BACK_END, _DRIVER, _VERSION, _SEARCHED)
     )
-    if done.status or not (back_end and version and searched):
+    if done.status or not (back_end and named_driver and version and searched):
         raise CannotSplit("the host compiler is not GCC, or refuses these flags")
+    driver = find_program(named_driver[1], env)
+    if driver is None or _script_text(driver):
+        raise CannotSplit("the host compiler is a script that hides which GCC it runs")
     assembler = process.capture([*program, *options, "-print-prog-name=as"], env=variables)
-    programs = [find_program(each, env) for each in (*program, assembler.stdout.strip())]
-    found = [*filter(None, programs), back_end[1]]
-    folders = [line[1:] for line in searched[1].splitlines() if line.startswith(" ")]
-    named = flags.values(*FOLDER_OPTIONS) + [
-        folder
-        for variable in ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
-        for folder in env.get(variable, "").split(":")
-    ]
+    programs = [find_program(each, env) for each in (*program, driver, assembler.stdout.strip())]
+    found = list(dict.fromkeys([*filter(None, programs), back_end[1]]))
+    own_flags = list(dropwhile(lambda word: not word.startswith("-"), program))
+    build, added = [version[0], *own_flags, *(program_digest(each, store) for each in found)], None
+    bare = [named_driver[1], *own_flags]
+    if program != bare:
+        wrapped, direct = (_planned_calls(each, line, variables) for each in (program, bare))
+        if wrapped != direct:
+            build += wrapped
+            added = [word for word in wrapped if word not in direct]
+    folders = [each[1:] for each in searched[1].splitlines() if each.startswith(" ")]
+    named = named_folders(line, env)
     return Gcc(
-        digest(version[0], *(program_digest(each, store) for each in found)),
+        digest(*build),
         _CODE_FLAG.findall(back_end[2]),
         found,
         folders + _ABSENT.findall(done.stderr),
         [folder for folder in folders if folder not in named and _GCC_ALONE.search(folder)],
+        added,
     )
+
+
+def _planned_calls(program: list[str], line: CommandLine, env: process.Variables) -> list[str]:
+    """Return the words of the calls with which GCC would preprocess, and compile, the source."""
+    words = []
+    for stage in ("-E", "-c"):
+        query = [*program, *line.words, stage, "-pipe", "-###"]  # A pipe needs no random names.
+        words += process.capture(query, env=env, check=False).stderr.split()
+    return [word.strip("\"'") for word in words]
+
+
+def named_folders(line: CommandLine, env: process.Variables) -> list[str]:
+    """Return the include folders that the command and the variables name."""
+    folders = line.values(*FOLDER_OPTIONS)
+    for listed in filter(None, map(env.get, _INCLUDE_VARIABLES)):
+        folders += [folder or "." for folder in listed.split(":")]
+    return folders
+
+
+def files_of_wrappers(programs: Iterable[str], env: process.Variables) -> list[str]:
+    """Return those programs that are scripts and may read any file, with the files they name."""
+    files = []
+    for path in filter(None, (find_program(each, env) for each in programs)):
+        script = _script_text(path)
+        if forwards := _FORWARDS.fullmatch(script):
+            files += files_of_wrappers([forwards[1]], env)
+        elif script:
+            words = re.findall(r"[\w/.+-]+", script)
+            beside = [os.path.join(os.path.dirname(path), word.lstrip("/")) for word in words]
+            files += [path, *filter(os.path.isfile, [*words, *beside])]
+    return files
+
+
+def _script_text(path: str) -> str:
+    """Return the text of a script, and nothing for a compiled program."""
+    with open(path, "rb") as file:
+        return os.fsdecode(b"#!" + file.read()) if file.read(2) == b"#!" else ""
 
 
 def find_program(name: str, env: process.Variables) -> str | None:
@@ -81,9 +135,7 @@ def find_program(name: str, env: process.Variables) -> str | None:
 
 def program_digest(path: str, store: Store) -> str:
     """A digest of a program. Compilers are large, so it is kept until the file is touched."""
-    found = os.stat(path)
-    marks = (found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-    key = digest("program", os.path.realpath(path), repr(marks))
+    key = digest("program", os.path.realpath(path), repr(stamp_of(path)))
     if known := store.get(key):
         return known["sha256"].decode()
     with store.making(key):  # A build's first compiles all ask at once.

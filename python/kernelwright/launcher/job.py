@@ -15,22 +15,25 @@ from kernelwright.files import (
     private_temp_folder,
     sha256_of,
     write_atomically,
-    write_if_changed,
 )
 from kernelwright.launcher import adjust, linking
-from kernelwright.launcher.cache import freshness
-from kernelwright.launcher.command_line import Argument, CommandLine
-from kernelwright.launcher.compiler_identity import CannotSplit
-from kernelwright.launcher.dependency_files import write_depfile
+from kernelwright.launcher.cache.compile_inputs import Inputs
+from kernelwright.launcher.command_line import DEPFILE_OPTIONS, Argument, CommandLine
+from kernelwright.launcher.compiler_identity import (
+    CannotSplit,
+    files_of_wrappers,
+    find_program,
+    named_folders,
+)
+from kernelwright.launcher.dependency_files import prerequisites_in, write_depfile
 from kernelwright.launcher.events import Compile, Invocation, Started
 from kernelwright.launcher.gcc.host_recipe import HostRecipe, Recipe
 from kernelwright.launcher.gcc.preprocess import Trim
-from kernelwright.launcher.nvcc.cmake_probe import with_cell_gpus
 from kernelwright.launcher.nvcc.cuda_recipe import CudaRecipe
 from kernelwright.launcher.nvcc.fatbin_section import fatbin_in
 from kernelwright.launcher.object_cache import CachedCompile
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
-from kernelwright.launcher.settings import COMPILER_VARIABLES, EXACT_ARCHS, INSIDE_NVCC, Settings
+from kernelwright.launcher.settings import COMPILER_VARIABLES, INSIDE_NVCC, Settings
 from kernelwright.launcher.steps import Runner, StepFailed
 from kernelwright.stamps import is_settled, stamp_of
 
@@ -38,6 +41,10 @@ _DEBUG_INFO = re.compile(
     r"-g(?!0|encode)|-G$|--debug|--device-debug|-lineinfo|--generate-line-info"
 )
 _LINKS_NOTHING = re.compile(r"--?(?:dlink|ptx|cubin|fatbin|cuda|optix-ir|lib|E|M|MM|dryrun|ltoir)$")
+#: With these, a command has options or include folders that we don't see.
+_HIDES_INCLUDES = re.compile(
+    r"(?:^|[ ,=])(?:@|-optf|--options-file|-Wp,(?!-D))|-Xcompiler[ =]\S*-[Ii]"
+)
 _KEPT_OUTPUT = 200_000
 
 
@@ -65,11 +72,12 @@ class _Job:
         #: What the output is known to depend on, and whether that is all.
         self._inputs: list[str] = []
         self._knows_inputs = False
-        self._is_in_our_graph = EXACT_ARCHS in env
         self._is_nvcc, self._is_hipcc = tool == "nvcc", tool == "hipcc"
         self._program, self._given, self._settings = program, given, settings
         self._links = not (given.compiles or any(_LINKS_NOTHING.match(each.name) for each in given))
         subject = absolute(given.sources[0] if given.sources else given.output)
+        self._variables, env = env, dict(env)
+        self._nvcc_flags = adjust.take_nvcc_flags(env) if self._is_nvcc else []
         self._runner = Runner(settings, PrefixMap(settings.roots).fixed(subject), env)
         self._journal = self._runner.journal
         self._journal.folder.mkdir(parents=True, exist_ok=True)
@@ -110,12 +118,12 @@ class _Job:
             line = adjust.with_line_info(line, self._is_nvcc)
         if not self._is_nvcc:
             return line
-        line = with_cell_gpus(line, settings)
+        line = adjust.with_cell_gpus(line, settings)
         # By way of our shim, a link that nvcc starts gets the same runtime as any other.
         ccbin = f"{settings.folder}/bin/g++" if self._links else settings.ccbin
-        line = adjust.with_host_compiler(
-            adjust.with_archs(line, settings, note), ccbin, settings, note
-        )
+        before, after = self._nvcc_flags
+        line = CommandLine((*before, *adjust.with_archs(line, settings, note), *after))
+        line = adjust.with_host_compiler(line, ccbin, settings, note)
         return adjust.with_plain_paths(adjust.with_cuda_home(line, settings))
 
     def _fastest_way(self) -> str:
@@ -123,7 +131,7 @@ class _Job:
         if self._links and not self._is_nvcc and not self._line.sources:
             self._event = self._event._replace(how="linked")
             linked = linking.link(self._program, self._line, self._runner)
-            self._note_inputs(linked.inputs)
+            self._note_inputs(linked.inputs or [], is_all=linked.inputs is not None)
             return linked.messages
         try:
             recipe = self._recipe(self._line)
@@ -136,13 +144,9 @@ class _Job:
         )
         if self._settings.self_check and not result.made.is_plain:
             self._event = self._event._replace(checked=self._checked(result.made.object_code))
-        # Our own ninja graph links again only if an object was written, but make needs a new date.
-        write = write_if_changed if self._is_in_our_graph else write_atomically
-        write(Path(self._given.output), result.made.object_code)
+        write_atomically(Path(self._given.output), result.made.object_code)
         write_depfile(self._given, result.files_read)
-        self._note_inputs(result.watched and [*result.watched, *recipe.programs])
-        if not result.watched:
-            self._inputs, self._knows_inputs = result.files_read, True
+        self._note_inputs([*result.watched, *recipe.programs])
         return result.made.messages
 
     def _recipe(self, line: CommandLine) -> Recipe:
@@ -160,12 +164,22 @@ class _Job:
         return HostRecipe(self._program, line, self._runner, self._names)
 
     def _plainly(self) -> str:
-        """Run the command as it is. What it read is then not known."""
-        messages = self._run_whole(self._line)
-        # Where every compile runs as it is, ninja's own list of headers has to do.
-        is_usual = self._is_hipcc or not self._settings.fast or self._line.has("-dlink")
-        if not is_usual:
-            self._note_inputs(None)
+        """Run the command as it is. Where all compiles run so, also ask which headers it read."""
+        line, env = self._line, self._runner.env
+        is_usual = self._is_hipcc or not self._settings.fast
+        is_one_compile = line.compiles and len(line.inputs) == len(line.sources) == 1
+        if not (is_usual and is_one_compile and self._settings.records_invocations):
+            return self._run_whole(line)
+        with self._runner.scratch() as folder:
+            asking = [Argument.flag("-MD"), Argument.of("-MF", f"{folder}/headers.d")]
+            messages = self._run_whole(line.without(DEPFILE_OPTIONS).plus(asking))
+            files = list(map(absolute, prerequisites_in(folder / "headers.d")))
+        write_depfile(self._given, files)
+        folders, names = [*named_folders(line, env), "/usr/local/include"], PrefixMap({})
+        inputs, _ = Inputs.of(files, folders, line, names, self._started_ns)
+        programs = filter(None, (find_program(each, env) for each in self._program))
+        is_all = not _HIDES_INCLUDES.search(" ".join(line.words))
+        self._note_inputs([*inputs.paths(names), *programs], is_all)
         return messages
 
     def _checked(self, shipped: bytes) -> str:
@@ -224,7 +238,7 @@ class _Job:
 
     def _record_invocation(self, status: int) -> None:
         """Record how to run this command again, and what would call for that."""
-        output, env = absolute(self._given.output), self._runner.env
+        output, env = absolute(self._given.output), self._variables
         is_written = os.path.isfile(output) and not is_settled(stamp_of(output), self._started_ns)
         invocation = Invocation(
             tool=self._tool,
@@ -240,11 +254,14 @@ class _Job:
         )
         self._journal.add(invocation)
 
-    def _note_inputs(self, paths: list[str] | None) -> None:
-        """Record what the output depends on. With None, it is made again by the next build."""
-        self._inputs, self._knows_inputs = paths or [], paths is not None
-        if self._is_in_our_graph:
-            freshness.note_inputs(self._given.output, paths)
+    def _note_inputs(self, paths: list[str], is_all: bool = True) -> None:
+        """Note what the output depends on, and whether that is all."""
+        if not self._settings.records_invocations:
+            return
+        programs = [*self._program, *([] if self._links else self._line.values("-ccbin"))]
+        # hipcc may itself be a script.
+        wrappers = [] if self._is_hipcc else files_of_wrappers(programs, self._runner.env)
+        self._inputs, self._knows_inputs = [*paths, *wrappers], is_all and not wrappers
 
 
 def _aliases_in(line: CommandLine) -> set[str]:

@@ -16,16 +16,24 @@ from typing import NamedTuple
 from kernelwright.files import digest
 from kernelwright.launcher.cache.compile_inputs import Inputs
 from kernelwright.launcher.cache.source_order import remember_seconds
-from kernelwright.launcher.command_line import CommandLine
+from kernelwright.launcher.command_line import FOLDER_OPTIONS, CommandLine
 from kernelwright.launcher.compiler_identity import CannotSplit, own_digest
-from kernelwright.launcher.gcc.host_recipe import Made, NotTrimmed, Recipe
-from kernelwright.launcher.gcc.preprocess import Trim
-from kernelwright.launcher.gcc.typos import is_typo
+from kernelwright.launcher.gcc.host_recipe import Made, Recipe
+from kernelwright.launcher.gcc.host_warnings import points_elsewhere
+from kernelwright.launcher.gcc.preprocess import NotTrimmed, Trim
 from kernelwright.launcher.prefix_map import PrefixMap
 from kernelwright.launcher.steps import Runner, StepFailed
 
 _VARIANTS_KEPT = 12
 _CURED_BY_LOOSE = re.compile(r"incomplete|undefined|not declared|no member|no instance|no match")
+#: As GCC and nvcc's front end write it.
+_ERROR = re.compile(r"^(.+?)(?::\d+:\d+|\(\d+\)): error: (.*)", re.MULTILINE)
+_MISSING_PUNCTUATION = re.compile(r"""expected (?:a )?['‘"][,;)\]}]['’"]""")
+#: For a member's name GCC may suggest another, which it has to find in the whole class.
+_UNKNOWN_NAME = re.compile(
+    r"""['‘](\w+)['’] was not declared in this scope|identifier "(\w+)" is undefined"""
+    r"""|.* has no member "(\w+)"$"""
+)
 
 
 class Result(NamedTuple):
@@ -35,8 +43,8 @@ class Result(NamedTuple):
     #: Why the cache could not serve it.
     why: str
     files_read: list[str]
-    #: The files and folders whose change would call for another compile. None if time would too.
-    watched: list[str] | None
+    #: The files and folders whose change would call for another compile.
+    watched: list[str]
 
 
 class CachedCompile:
@@ -45,7 +53,10 @@ class CachedCompile:
     def __init__(self, recipe: Recipe, line: CommandLine, runner: Runner, names: PrefixMap) -> None:
         self._recipe, self._line, self._runner, self._names = recipe, line, runner, names
         self._store = runner.store
-        sees_folder = _sees_working_folder(line, recipe.reads_own_file)
+        # Relative paths start from the working folder, and -g records it.
+        paths = line.values("", *FOLDER_OPTIONS, "-include", "-imacros") + recipe.gcc.search_path
+        sees_folder = not all(map(os.path.isabs, paths)) or recipe.gcc.added is not None
+        sees_folder |= recipe.reads_own_file and line.has_debug_info
         self._description = recipe.description | {
             "meaning of the flags": recipe.gcc.code_flags,
             "include path": [names.fixed(folder) for folder in recipe.gcc.search_path],
@@ -65,12 +76,15 @@ class CachedCompile:
             made, how = self._make()
             remember_seconds(self._store, self._runner.source, self._runner.seconds_of_work)
             files = sorted(self._recipe.preprocessor.files_read)
-            inputs = self._inputs(files, started)
+            description = json.dumps(self._description).encode()
+            self._store.put(digest("last", self._runner.source), {"description": description})
+            search_path, names = self._recipe.gcc.search_path, self._names
+            inputs, is_repeatable = Inputs.of(files, search_path, self._line, names, started)
             embedded = sorted(self._recipe.embedded)
-            if inputs and not embedded:
+            if is_repeatable and not embedded:
                 self._remember(made, inputs)
-            watched = [*inputs.paths(self._names), *embedded] if inputs else None
-            return Result(made, how, why, [*files, *filter(os.path.isfile, embedded)], watched)
+            files += filter(os.path.isfile, embedded)
+            return Result(made, how, why, files, [*inputs.paths(names), *embedded])
 
     def _twins_key(self) -> str:
         """A key that is equal for compiles which can expect one result.
@@ -126,13 +140,12 @@ class CachedCompile:
             except StepFailed as error:
                 if not recipe.preprocessor.met_library and not recipe.reads_own_file:
                     raise  # Nothing was trimmed, so these are the errors of nvcc's own steps.
-                messages = self._names.real(error.output)
-                if not error.is_misplaced and is_typo(messages, recipe.preprocessor):
+                if _is_typo(self._names.real(error.output), recipe):
                     raise
                 detour = detour or _first_error(error.output)
                 may_loosen = bool(_CURED_BY_LOOSE.search(error.output))
             except (NotTrimmed, CannotSplit) as reason:
-                if not recipe.reads_own_file:
+                if isinstance(reason, CannotSplit) and not recipe.reads_own_file:
                     raise
                 detour = str(reason)
                 break
@@ -145,17 +158,6 @@ class CachedCompile:
             how = "own file"
         messages = self._names.fixed(made.messages).encode(errors="replace").decode()
         return made._replace(messages=messages), how + (f", after: {detour}" if detour else "")
-
-    def _inputs(self, files: list[str], started_ns: int) -> Inputs | None:
-        """What the compile depended on. None if the same files could give another object."""
-        description = json.dumps(self._description).encode()
-        self._store.put(digest("last", self._runner.source), {"description": description})
-        named = [each.partition("=")[2].strip('\\"<>') for each in self._line.values("-D")]
-        named += self._line.values("-include", "-imacros")
-        search_path = [*self._recipe.gcc.search_path]
-        if self._line.has("-include", "-imacros"):
-            search_path.append(os.getcwd())
-        return Inputs.of(files, search_path, filter(None, named), self._names, started_ns)
 
     def _remember(self, made: Made, inputs: Inputs) -> None:
         """Store the object, and list it first among this command's results."""
@@ -175,10 +177,27 @@ class CachedCompile:
         return known["variants"].decode().split() if known else []
 
 
-def _sees_working_folder(line: CommandLine, is_host: bool) -> bool:
-    """Whether the working folder matters: relative paths start from it, and -g records it."""
-    paths = line.values("", "-I", "-isystem", "-iquote", "-idirafter", "-include", "-imacros")
-    return (is_host and line.has_debug_info) or not all(map(os.path.isabs, paths))
+def _is_typo(messages: str, recipe: Recipe) -> bool:
+    """Tell whether the user's own lines lack punctuation, or use a name that no library has.
+
+    Trimming can't have caused that, so the messages can be shown without another try.
+    """
+    errors, names = _ERROR.findall(messages), []
+    for _, text in errors:
+        if unknown := _UNKNOWN_NAME.match(text):
+            names.append(re.compile(rb"\b%s\b" % unknown[unknown.lastindex or 0].encode()))
+        elif not _MISSING_PUNCTUATION.match(text):
+            return False
+    if not errors:
+        return False
+    whole = recipe.preprocessor.whole_text()
+    lines = recipe.preprocessor.own_lines(whole)
+    if any(path not in lines for path, _ in errors):
+        return False
+    if recipe.reads_own_file and points_elsewhere(messages, lines):
+        return False
+    own = b"\n".join(line for of_file in lines.values() for line in of_file.values())
+    return all(len(name.findall(whole)) == len(name.findall(own)) for name in names)
 
 
 def _first_error(output: str) -> str:

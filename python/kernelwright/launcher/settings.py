@@ -13,7 +13,6 @@ CELL_VARIABLE = "KERNELWRIGHT_CELL_SETTINGS"
 #: Set while a real nvcc runs, which may call our C++ shim in its turn.
 INSIDE_NVCC = "KERNELWRIGHT_INSIDE_NVCC"
 #: Set by our own ninja graph, whose arch flags are already the right ones for each source.
-#: Its outputs outlive the build, so each gets a note of its inputs.
 EXACT_ARCHS = "KERNELWRIGHT_EXACT_ARCHS"
 #: Matches the names of the variables that compilers, linkers and the launcher read by themselves.
 COMPILER_VARIABLES = (

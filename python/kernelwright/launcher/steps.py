@@ -51,8 +51,6 @@ class StepFailed(Exception):
         super().__init__(status, output)
         self.status = status
         self.output = output
-        #: Whether the compiler would point elsewhere if it had read the source itself.
-        self.is_misplaced = False
 
 
 class Step(NamedTuple):

@@ -13,7 +13,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from kernelwright.launcher.command_line import CommandLine
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
+from kernelwright.stamps import is_settled, stamp_of
 
 # Also in comments and branches not taken: looking for too much only costs a rare miss.
 # A pattern that starts with one fixed word is many times faster than one with a choice of words.
@@ -24,7 +26,6 @@ _NAMED = [
 _IN_MACRO = re.compile(rb'define[ \t]+\w+[ \t]+[<"]([\w./+-]+)[>"]')
 _COMPUTED = re.compile(rb"include(?:_next)?(?:[ \t]*\([ \t]*|[ \t]+)[A-Z_\\/]")
 _CLOCK = re.compile(rb"__(?:DATE|TIME|TIMESTAMP)__")
-_CLOCK_SLACK_NS = 10_000_000
 
 
 class Inputs(NamedTuple):
@@ -49,23 +50,25 @@ class Inputs(NamedTuple):
         cls,
         paths: Collection[str],
         search_path: Sequence[str],
-        named: Iterable[str],
+        line: CommandLine,
         names: PrefixMap,
         since_ns: int,
-    ) -> Inputs | None:
+    ) -> tuple[Inputs, bool]:
         """Gather the inputs of a compile that started at `since_ns` and read `paths`.
 
-        `named` are further names that it may have included. Returns None if the same files may give
-        another result, or changed while they were compiled.
+        Also return whether they decide its result. They don't if it asked for the time, or if they
+        changed while it ran.
         """
-        files, spellings, neighbours = {}, set(named), set()
+        files, neighbours, reads_clock = {}, set(), False
+        spellings = {each.partition("=")[2].strip('\\"<>') for each in line.values("-D")} - {""}
         folders = {absolute(folder).rstrip("/") for folder in search_path}
+        if forced := line.values("-include", "-imacros"):
+            spellings.update(forced)
+            folders.add(os.getcwd())
         for path in paths:
-            content = _read_if_older(path, since_ns - _CLOCK_SLACK_NS)
-            if content is None or (
-                (b"E__" in content or b"P__" in content) and _CLOCK.search(content)
-            ):
-                return None
+            content = _read(path) or b""
+            if (b"E__" in content or b"P__" in content) and _CLOCK.search(content):
+                reads_clock = True
             files[names.fixed(path)] = hashlib.sha256(content).hexdigest()
             beside = os.path.dirname(path)
             for angled, quoted in itertools.chain(*(each.findall(content) for each in _NAMED)):
@@ -79,7 +82,10 @@ class Inputs(NamedTuple):
             inside = folder + "/"
             spellings.update(path[len(inside) :] for path in paths if path.startswith(inside))
         found = cls(files, sorted(spellings), _fixed(folders, names), _fixed(neighbours, names), {})
-        return found._replace(present=found._present_now(names))
+        found = found._replace(present=found._present_now(names))
+        # A file that is present but was not read may have appeared too late to be read.
+        seen = [*paths, *map(names.real, found.present)]
+        return found, not reads_clock and were_untouched(seen, since_ns)
 
     def difference(self, names: PrefixMap) -> str | None:
         """Words for the first thing that is no longer as it was, or None."""
@@ -126,22 +132,40 @@ def _fixed(paths: Iterable[str], names: PrefixMap) -> list[str]:
     return sorted(set(map(names.fixed, paths)))
 
 
-def _read_if_older(path: str, moment_ns: int) -> bytes | None:
+def were_untouched(paths: Iterable[str], since_ns: int) -> bool:
+    """Tell whether each path has led to the same, unchanged file since that moment."""
+
+    @functools.cache
+    def is_in_place(path: str) -> bool:
+        """Tell that neither the file or folder, nor any on the way to it, was swapped."""
+        parent = os.path.dirname(path)
+        if parent == path:
+            return True
+        stamp, is_link = stamp_of(path, follow_symlinks=False), os.path.islink(path)
+        if stamp is None or (is_link and not is_in_place(os.path.realpath(path))):
+            return False
+        # A new entry moves both times of a folder, and renaming the folder only its ctime.
+        _, modified_ns, changed_ns, _ = stamp
+        is_as_before = is_settled(stamp, since_ns) or (
+            not is_link and modified_ns == changed_ns and os.path.isdir(path)
+        )
+        return is_as_before and is_in_place(parent)
+
+    return all(map(is_in_place, paths))
+
+
+def _read(path: str) -> bytes | None:
     try:
         with open(path, "rb", buffering=0) as file:
-            content = file.readall()
-            return content if os.fstat(file.fileno()).st_ctime_ns < moment_ns else None
+            return file.readall()
     except OSError:
         return None
 
 
 @functools.cache
 def _digest_of(path: str) -> str | None:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return hashlib.sha256(file.readall()).hexdigest()
-    except OSError:
-        return None
+    content = _read(path)
+    return None if content is None else hashlib.sha256(content).hexdigest()
 
 
 def _listing(folder: str) -> list[str]:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from typing import NamedTuple, Protocol
 
 from kernelwright.files import digest, sha256_of
+from kernelwright.launcher.cache.compile_inputs import were_untouched
 from kernelwright.launcher.command_line import (
     DEPFILE_OPTIONS,
     FOLDER_OPTIONS,
     MACRO_OPTIONS,
     CommandLine,
+    read_gcc,
 )
 from kernelwright.launcher.compiler_identity import CannotSplit, Gcc, inspect_gcc
 from kernelwright.launcher.dependency_files import prerequisites_in
 from kernelwright.launcher.gcc import host_warnings
-from kernelwright.launcher.gcc.preprocess import Preprocessor, Trim
+from kernelwright.launcher.gcc.preprocess import NotTrimmed, Preprocessor, Trim
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
-from kernelwright.launcher.steps import ASSEMBLER_INPUTS, MESSAGES, Runner, Step, StepFailed
+from kernelwright.launcher.steps import ASSEMBLER_INPUTS, MESSAGES, Runner, Step
 
 #: These read or write files that we don't see, or need the text from before preprocessing.
 _NEEDS_WHOLE_COMMAND = re.compile(
@@ -36,10 +39,6 @@ class Made(NamedTuple):
     messages: str
     #: Whether the compiler read the source itself, so that there is nothing to check.
     is_plain: bool = False
-
-
-class NotTrimmed(Exception):
-    """Trimming would gain nothing, or change what the compiler says. The text is the reason."""
 
 
 class Recipe(Protocol):
@@ -76,18 +75,20 @@ class HostRecipe:
         self._language = line.last("-x") or ("c" if is_c else "c++")
         if self._language not in ("c", "c++"):
             raise CannotSplit(f"its language is {self._language}")
-        flags = self._line.without([""])
-        self.gcc = inspect_gcc(program, flags, self._language, runner.store, runner.env)
+        self.gcc = inspect_gcc(program, self._line, self._language, runner.store, runner.env)
+        refuse_odd_flags(read_gcc(self.gcc.added or []))
         self.programs = self.gcc.programs
         self.description = {
             "compiler": [self.gcc.build],
             "flags": [self._language, *names.fixed_words(self._line)],
         }
-        self.preprocessor = Preprocessor(runner, names, self.gcc.own_folders)
+        self.preprocessor = Preprocessor(runner, names, self.gcc)
         self.embedded: set[str] = set()
-        self._untrimmed_text = b""
+        self._untrimmed_text, self._started_ns = b"", time.time_ns()
         # In C, `#pragma GCC target` defines macros, which the preprocessor alone never learns.
-        may_trim = self._language == "c++" and not host_warnings.warnings_are_errors(flags.words)
+        # A wrapper that changes the command may treat preprocessed text otherwise than the source.
+        is_strict = host_warnings.may_fail_in_unused_code(self._line.words)
+        may_trim = self._language == "c++" and self.gcc.added is None and not is_strict
         self.trims = tuple(Trim) if may_trim else (Trim.NONE,)
 
     def make(self, trim: Trim) -> Made:
@@ -102,17 +103,12 @@ class HostRecipe:
         lines = self.preprocessor.own_lines(source.text)
         if host_warnings.may_lose_layout_warning(lines, self._line.words):
             raise NotTrimmed("an `if` or a loop may draw a warning about its layout")
-        text, displaced = host_warnings.with_own_columns(source.text, lines, self._names)
-        step = compile_step(self._program, self._line, self.gcc, self._language, text, self._names)
-        try:
-            made = self._runner.cached(step, env)
-        except StepFailed as failure:
-            if host_warnings.points_into_macro(self._names.real(failure.output), displaced):
-                failure.is_misplaced = True
-            raise
-        messages = self._names.real(made[MESSAGES].decode(errors="replace"))
-        if host_warnings.points_into_macro(messages, displaced):
-            raise NotTrimmed("a warning points into a macro")
+        text, names = source.text, self._names
+        step = compile_step(self._program, self._line, self.gcc, self._language, text, names)
+        made = self._runner.cached(step, env)
+        messages = names.real(made[MESSAGES].decode(errors="replace"))
+        if host_warnings.points_elsewhere(messages, lines):
+            raise NotTrimmed("a warning is about a line that the preprocessor changed")
         return Made(made["object.o"], source.messages + messages)
 
     def _from_own_file(self) -> Made:
@@ -128,7 +124,7 @@ class HostRecipe:
         made = self._run_as_given()
         real = {os.path.realpath(each) for each in files}
         read_more = not real.issuperset(map(os.path.realpath, self.preprocessor.files_read))
-        if not (read_more or self.embedded) and contents == sorted(map(sha256_of, files)):
+        if not (read_more or self.embedded) and were_untouched(files, self._started_ns):
             messages = self._names.fixed(made.messages).encode(errors="replace")
             self._runner.keep(key, {"object": made.object_code, MESSAGES: messages})
         return made

@@ -7,21 +7,23 @@ that could change a warning, the source is compiled from its own file.
 from __future__ import annotations
 
 import functools
-import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright.launcher.gcc.columns import MACRO_COLUMN, in_own_columns
-from kernelwright.launcher.prefix_map import PrefixMap, marker_path
+from kernelwright.launcher.prefix_map import marker_path
 
 #: Distributions put these two among Python's own flags. Library headers never cause them.
-_HARMLESS_ERRORS = ("-Werror=format-security", "-Werror=implicit-function-declaration")
+_HARMLESS_ERRORS = {"-Werror=format-security", "-Werror=implicit-function-declaration"}
+_STRICT_FLAGS = (
+    *("-Werror", "-pedantic-errors", "--promote_warnings", "--diag_error"),
+    *("-fno-exceptions", "-fno-rtti"),
+)
 _LAYOUT_WARNINGS = ("-Wall", "-Wmisleading-indentation", "-Wmultistatement-macros")
 
 _MARKER = re.compile(rb'^# (\d+) "(.*)"([ \d]*)\n', re.MULTILINE)
-_LOCATED_MESSAGE = re.compile(r"^(.+?):(\d+):(?:(\d+):)? (?:warning|error): ", re.MULTILINE)
+_LOCATED_MESSAGE = re.compile(r"^(.+?):(\d+):(?:\d+:)? (?:warning|error): ", re.MULTILINE)
 _TOKEN = re.compile(rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|\S""")
 _GUARDS = (b"if", b"else", b"for", b"while")
 _OPENING, _CLOSING = (b"(", b"[", b"{"), (b")", b"]", b"}")
@@ -37,10 +39,9 @@ class _Token(NamedTuple):
     indent: int
 
 
-def warnings_are_errors(words: Iterable[str]) -> bool:
-    """Whether a warning, even one in a declaration that nothing uses, fails this command."""
-    fatal = ("-Werror", "-pedantic-errors", "--promote_warnings", "--diag_error")
-    return any(word.startswith(fatal) and word not in _HARMLESS_ERRORS for word in words)
+def may_fail_in_unused_code(words: Iterable[str]) -> bool:
+    """Tell whether these flags make errors of things that a library's unused code may have."""
+    return any(word.startswith(_STRICT_FLAGS) for word in set(words) - _HARMLESS_ERRORS)
 
 
 def own_lines(text: bytes, foreign: tuple[str, ...]) -> OwnLines:
@@ -75,48 +76,13 @@ def may_lose_layout_warning(lines: OwnLines, flags: list[str]) -> bool:
     return False
 
 
-def with_own_columns(
-    text: bytes, lines: OwnLines, names: PrefixMap
-) -> tuple[bytes, set[tuple[str, int]]]:
-    """The text with the user's `lines` laid out as in their files, and the lines that aren't."""
-    parts, start = [], 0
-    displaced = {
-        (path, number)
-        for path, of_file in lines.items()
-        for number, line in of_file.items()
-        if not _source_line(path, number).replace(b"\t", b" ").startswith(line.rstrip(b" "))
-    }
-    markers = list(_MARKER.finditer(text))
-    ends = [*(each.start() for each in markers[1:]), len(text)]
-    for marker, end in zip(markers, ends, strict=True):
-        path, stretch = _real_path(marker[2], names), text[marker.end() : end]
-        if path not in lines or b'R"' in stretch or b"3" in marker[3]:
-            continue
-        rows = stretch.split(b"\n")
-        for number, row in enumerate(rows, int(marker[1])):
-            if (path, number) in displaced and row == lines[path][number]:
-                # A marker with a name would start a new file, which GCC doesn't underline across.
-                laid_out = in_own_columns(row, _source_line(path, number), b"# %d" % number)
-                if laid_out != row:
-                    rows[number - int(marker[1])] = laid_out
-                    displaced.remove((path, number))
-        parts += [text[start : marker.end()], b"\n".join(rows)]
-        start = end
-    return b"".join([*parts, text[start:]]), displaced
-
-
-def points_into_macro(messages: str, displaced: set[tuple[str, int]]) -> bool:
-    """Whether a message is about the text of a macro, or about a line whose columns are off."""
-    return any(
-        not column or int(column) > MACRO_COLUMN or (path, int(number)) in displaced
-        for path, number, column in _LOCATED_MESSAGE.findall(messages)
-        if os.path.isfile(path)
-    )
-
-
-@functools.cache
-def _real_path(quoted: bytes, names: PrefixMap) -> str:
-    return names.real(marker_path(quoted))
+def points_elsewhere(messages: str, lines: OwnLines) -> bool:
+    """Tell whether a message is about one of the user's lines that the preprocessor changed."""
+    for path, number in _LOCATED_MESSAGE.findall(messages):
+        expanded = lines.get(path, {}).get(int(number), b"").rstrip(b" ")
+        if not _source_line(path, int(number)).replace(b"\t", b" ").startswith(expanded):
+            return True
+    return False
 
 
 def _source_line(path: str, number: int) -> bytes:

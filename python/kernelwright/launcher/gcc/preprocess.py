@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kernelwright import process
 from kernelwright.files import digest, sha256_of, write_atomically
-from kernelwright.launcher.command_line import CommandLine
-from kernelwright.launcher.compiler_identity import CannotSplit
+from kernelwright.launcher.command_line import CommandLine, read_gcc
+from kernelwright.launcher.compiler_identity import CannotSplit, Gcc
 from kernelwright.launcher.gcc.host_warnings import OwnLines, own_lines
 from kernelwright.launcher.prefix_map import PrefixMap, absolute, marker_path
+from kernelwright.launcher.settings import Settings
 from kernelwright.launcher.steps import Runner, StepFailed
 
 if TYPE_CHECKING:
@@ -29,12 +30,17 @@ _RAW_STRING = re.compile(rb'R"([^\s()\\]{0,16})\(')
 _MARKER_LINE = re.compile(rb'\n# \d+ "')
 _UMBRELLA = re.compile(r"(.*)/(ATen/(?:(?:Native|NativeMeta)?Functions|(?:Method)?Operators)\.h)")
 _OPERATOR_INCLUDE = re.compile(rb"^#include <(ATen/ops/\w+\.h)>$", re.MULTILINE)
+_TOOLKIT_PARTS = ("include", "targets")
 
 
 class Trim(enum.Enum):
     TIGHT = "trimmed"
     LOOSE = "loosely trimmed"
     NONE = "untrimmed"
+
+
+class NotTrimmed(Exception):
+    """Trimming would gain nothing, or could change the outcome. The text is the reason."""
 
 
 class Preprocessed(NamedTuple):
@@ -55,14 +61,18 @@ class Overlay(NamedTuple):
 class Preprocessor:
     """Serves all passes over one source, and gathers the files that they read."""
 
-    def __init__(self, runner: Runner, names: PrefixMap, system_folders: Sequence[str]) -> None:
+    def __init__(
+        self, runner: Runner, names: PrefixMap, gcc: Gcc, toolkit: Sequence[str] = ()
+    ) -> None:
+        """`toolkit` are the folders that hold nvcc's headers and nothing else."""
         self.files_read: set[str] = set()
         #: Whether any pass had library text, without which every level of trimming is the same.
         self.met_library = False
         self._runner = runner
         self._names = names
         self._libraries = _all_spellings(runner.settings.libraries)
-        self._system_folders = _all_spellings([f"{each}/" for each in system_folders])
+        self._system_folders = _all_spellings([f"{each}/" for each in (*gcc.own_folders, *toolkit)])
+        self._wrapper_flags = read_gcc(gcc.added or [])
         self._fixed_system = (*map(names.fixed, self._system_folders), "/usr/include/")
         self._foreign = (*map(names.fixed, self._libraries), *self._fixed_system, "<")
         self._trimmer: Trimmer | None = None
@@ -100,7 +110,7 @@ class Preprocessor:
         live_files = None
         if trim is not Trim.NONE and any(file.startswith(self._libraries) for file in files):
             self.met_library = True
-            text, live_files = self._trimmed(text, trim, arch, moved)
+            text, live_files = self._trimmed(text, line, trim, arch, moved)
             _return_free_memory()
         return Preprocessed(self._names.fixed_markers(text, moved), messages, live_files)
 
@@ -175,18 +185,26 @@ class Preprocessor:
         return text, messages, {marker_path(name) for name in set(_ENTERED.findall(text))}
 
     def _trimmed(
-        self, text: bytes, trim: Trim, arch: str, moved: dict[str, str]
+        self, text: bytes, line: CommandLine, trim: Trim, arch: str, moved: dict[str, str]
     ) -> tuple[bytes, set[str]]:
+        from kernelwright.launcher.trim.interference import Interference, refuse_intruding_macros
         from kernelwright.launcher.trim.statements import NotUnderstood
         from kernelwright.launcher.trim.trimmer import Trimmer
 
         for copy, original in moved.items():
             text = text.replace(b'"%s"' % os.fsencode(copy), b'"%s"' % os.fsencode(original))
         with self._one_at_a_time, self._runner.working("trim", arch):
+            vendors = (*self._system_folders, *_vendor_folders(self._runner.settings))
             if self._trimmer is None:
-                self._trimmer = Trimmer(self._libraries, self._system_folders, self._runner.store)
+                store = self._runner.store
+                self._trimmer = Trimmer(self._libraries, self._system_folders, store, vendors)
             try:
+                if not arch:
+                    given = line.plus(self._wrapper_flags).values("-D")
+                    refuse_intruding_macros(text, given, self._libraries, vendors)
                 return self._trimmer.trim(text, loose=trim is Trim.LOOSE, for_device=bool(arch))
+            except Interference as reason:
+                raise NotTrimmed(self._names.fixed(str(reason))) from None
             except (NotUnderstood, RecursionError) as error:
                 raise StepFailed(1, f"error: the headers were not understood: {error}") from None
             finally:
@@ -204,6 +222,18 @@ def multiline_raw_strings(text: bytes) -> Iterator[bytes]:
         end = text.find(b')%s"' % start[1], start.end())
         if end >= 0 and b"\n" in (content := text[start.end() : end]):
             yield content
+
+
+def _vendor_folders(settings: Settings) -> tuple[str, ...]:
+    """Return the folders of the system's and NVIDIA's headers, whose macros libraries expect."""
+    folders = ["/usr/include/"]
+    toolkits = [settings.cuda_home, os.path.dirname(os.path.dirname(settings.nvcc))]
+    for root in filter(None, [*toolkits, settings.roots.get("cuda")]):
+        # nvcc names its own headers by way of its bin folder.
+        folders += [f"{root}/{way}{name}/" for way in ("", "bin/../") for name in _TOOLKIT_PARTS]
+    if site := settings.roots.get("site-packages"):
+        folders.append(f"{site}/nvidia/")
+    return _all_spellings(folders)
 
 
 def _return_free_memory() -> None:

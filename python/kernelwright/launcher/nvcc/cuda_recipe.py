@@ -17,11 +17,11 @@ from collections.abc import Callable, Sequence
 from kernelwright import process
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Entry
-from kernelwright.launcher.command_line import DEPFILE_OPTIONS, Argument, CommandLine
+from kernelwright.launcher.command_line import DEPFILE_OPTIONS, Argument, CommandLine, read_gcc
 from kernelwright.launcher.compiler_identity import CannotSplit, inspect_gcc
 from kernelwright.launcher.events import Cubins
 from kernelwright.launcher.gcc.host_recipe import Made, compile_step, refuse_odd_flags
-from kernelwright.launcher.gcc.host_warnings import warnings_are_errors
+from kernelwright.launcher.gcc.host_warnings import may_fail_in_unused_code
 from kernelwright.launcher.gcc.preprocess import Overlay, Preprocessor, Trim
 from kernelwright.launcher.nvcc.fatbin_section import line_info_bytes, with_fatbin
 from kernelwright.launcher.nvcc.kernel_reuse import KernelReuse
@@ -67,9 +67,8 @@ class CudaRecipe:
         for call in calls:
             refuse_odd_flags(call.line)
         host = self.preprocess_call(listing.front_end)
-        self.gcc = inspect_gcc(
-            [host.program], host.line.without([""]), "c++", runner.store, self.env
-        )
+        self.gcc = inspect_gcc([host.program], host.line, "c++", runner.store, self.env)
+        refuse_odd_flags(read_gcc(self.gcc.added or []))
 
         source = names.fixed(absolute(line.inputs[0]))
         self.tools = tools = NvccTools(listing, source, runner.store, names, self.env)
@@ -81,11 +80,11 @@ class CudaRecipe:
             "option files": [digest(content) for content in tools.option_files.values()],
         }
         toolkit = _toolkit_folders(listing.variables, runner.settings.cuda_home)
-        self.preprocessor = Preprocessor(runner, names, [*self.gcc.own_folders, *toolkit])
+        self.preprocessor = Preprocessor(runner, names, self.gcc, toolkit)
         self.preprocessor.files_read.update(map(absolute, tools.option_files))
         self.embedded: set[str] = set()
-        words = [*listing.front_end, *listing.host_compile.line.words]
-        self.trims = (Trim.NONE,) if warnings_are_errors(words) else tuple(Trim)
+        words = [*listing.front_end, *listing.host_compile.line.words, *(self.gcc.added or ())]
+        self.trims = (Trim.NONE,) if may_fail_in_unused_code(words) else tuple(Trim)
 
     def make(self, trim: Trim) -> Made:
         made = _Attempt(self, trim).run()

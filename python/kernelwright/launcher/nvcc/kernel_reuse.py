@@ -23,8 +23,12 @@ from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Entry
 from kernelwright.launcher.events import Unshared
 from kernelwright.launcher.gcc.preprocess import Preprocessor, multiline_raw_strings
-from kernelwright.launcher.nvcc.dialect import Dialect
-from kernelwright.launcher.nvcc.key_text import has_numbered_names, neutral_stub, without_positions
+from kernelwright.launcher.nvcc.key_text import (
+    Dialect,
+    has_numbered_names,
+    neutral_stub,
+    without_positions,
+)
 from kernelwright.launcher.nvcc.nvcc_tools import IR, PTX, STUB, TEXT
 from kernelwright.launcher.steps import MESSAGES, Runner, Step, StepFailed
 

@@ -9,7 +9,12 @@ from pathlib import Path
 from kernelwright import process
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Entry, Store
-from kernelwright.launcher.compiler_identity import CannotSplit, find_program, program_digest
+from kernelwright.launcher.compiler_identity import (
+    CannotSplit,
+    files_of_wrappers,
+    find_program,
+    program_digest,
+)
 from kernelwright.launcher.nvcc.module_id import module_id
 from kernelwright.launcher.nvcc.nvcc_listing import (
     Listing,
@@ -144,5 +149,7 @@ def _program_files(program: str, env: process.Variables) -> list[str]:
     path = find_program(program, env)
     if path is None:
         raise CannotSplit(f"{program} was not found")
+    if files_of_wrappers([path], env):
+        raise CannotSplit(f"{program} is a script, which may read any file")
     libdevice = Path(path).parent.glob("../libdevice/*.bc") if path.endswith("/cicc") else ()
     return [path, *map(str, sorted(libdevice))]

@@ -19,6 +19,7 @@ from kernelwright import process
 from kernelwright.files import digest, private_temp_folder, write_if_changed
 from kernelwright.launcher.command_line import DEPFILE_OPTIONS, Argument, CommandLine
 from kernelwright.launcher.compiler_identity import CannotSplit, find_program
+from kernelwright.launcher.nvcc.fatbin_section import fatbin_in
 from kernelwright.launcher.self_check import object_listing
 from kernelwright.launcher.self_check.object_file import ObjectFile, UnreadableObject
 from kernelwright.launcher.self_check.object_listing import Contents, Listing
@@ -124,7 +125,7 @@ def _device_listing(code: bytes, runner: Runner) -> tuple[Listing, int]:
 
 def _images(code: bytes, runner: Runner) -> Iterator[tuple[str, str, bytes]]:
     """Yields the arch, the kind and the unpacked content of each image in an object's fatbin."""
-    if not any(each.name in object_listing.FATBIN_SECTIONS for each in ObjectFile(code).sections):
+    if not fatbin_in(code):
         return
     with runner.scratch() as folder:
         (folder / "object.o").write_bytes(code)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_MAGIC = b"\x7fELF\x02\x01"  # 64 bits, little-endian
-_HEADER = struct.Struct("<18xH20xQI8xHH")
-_SECTION = struct.Struct("<IIQ8xQQIIQ8x")
-_SYMBOL = struct.Struct("<IBBHQQ")
+from kernelwright.binary import tables
+
+#: The machine and the flags in the file's header.
+_HEADER = struct.Struct("<18xH28xI")
 _SYMTAB, _RELA, _NOTE, _NOBITS, _REL, _SYMTAB_SHNDX = 2, 4, 7, 8, 9, 18
 _RELOCATIONS = {_RELA: struct.Struct("<QIIq"), _REL: struct.Struct("<QII")}
 #: A relocatable cubin has types of its own for uninitialised global, local and shared memory.
@@ -85,46 +87,21 @@ class Section:
         return self.type == _NOTE
 
 
-class _SectionHeader(NamedTuple):
-    name: int
-    type: int
-    flags: int
-    offset: int
-    size: int
-    link: int
-    info: int
-    alignment: int
-
-
 class ObjectFile:
     def __init__(self, content: bytes) -> None:
-        if not content.startswith(_MAGIC):
+        if not content.startswith(tables.ELF64_LITTLE_ENDIAN):
             raise UnreadableObject("it is no 64-bit little-endian ELF file")
-        self._machine, table, self.flags, count, names_index = _HEADER.unpack_from(content)
-
-        def header(index: int) -> _SectionHeader:
-            return _SectionHeader(*_SECTION.unpack_from(content, table + index * _SECTION.size))
-
-        # Numbers that are too large for the file's header stand in the first section's.
-        headers = [header(index) for index in range(count or header(0).size)]
-        if names_index == _EXTENDED_INDEX:
-            names_index = headers[0].link
-        names = _content_of(headers[names_index], content)
-        self.sections = [
-            Section(
-                _string_at(names, each.name),
-                each.type,
-                each.flags,
-                each.alignment,
-                each.size,
-                _content_of(each, content),
-            )
-            for each in headers
-        ]
+        self._machine, self.flags = _HEADER.unpack_from(content)
+        file = io.BytesIO(content)
+        headers = tables.read_sections(file)
+        self.sections = []
+        for each in headers:
+            takes_room = each.type not in (0, _NOBITS, *_DEVICE_NOBITS)
+            stored = content[each.offset : each.offset + each.size] if takes_room else b""
+            section = Section(each.name, each.type, each.flags, each.alignment, each.size, stored)
+            self.sections.append(section)
         self.symbols: list[Symbol] = []
-        for index, each in enumerate(headers):
-            if each.type == _SYMTAB:
-                self._read_symbols(self.sections[index], self.sections[each.link].content)
+        self._add_symbols(tables.read_symbols(file, headers, ".symtab"))
         for index, each in enumerate(headers):
             if each.type in _RELOCATIONS and headers[each.link].type == _SYMTAB:
                 self._read_relocations(self.sections[index], self.sections[each.info])
@@ -137,17 +114,13 @@ class ObjectFile:
             return relocation.addend + 4  # The processor counts from the end of the operand.
         return relocation.addend
 
-    def _read_symbols(self, table: Section, names: bytes) -> None:
+    def _add_symbols(self, rows: Iterable[tables.Symbol]) -> None:
         large_indices = b"".join(s.content for s in self.sections if s.type == _SYMTAB_SHNDX)
-        for row, fields in enumerate(_SYMBOL.iter_unpack(table.content)):
-            name, info, other, index, value, size = fields
+        for name, binding, kind, other, index, value, size, row, _ in rows:
             section = index if 0 < index < _FIRST_RESERVED_INDEX else None
             if index == _EXTENDED_INDEX:
                 (section,) = struct.unpack_from("<I", large_indices, 4 * row)
-            binding, kind = divmod(info, 16)
-            symbol = Symbol(
-                _string_at(names, name), binding, kind, other, section, not index, value, size
-            )
+            symbol = Symbol(name, binding, kind, other, section, not index, value, size)
             self.symbols.append(symbol)
             if section is not None:
                 self.sections[section].symbols.append(symbol)
@@ -156,13 +129,3 @@ class ObjectFile:
         for offset, kind, row, *addend in _RELOCATIONS[table.type].iter_unpack(table.content):
             patched.relocations.append(Relocation(offset, kind, self.symbols[row], sum(addend)))
         patched.relocations.sort(key=lambda each: each.offset)
-
-
-def _content_of(header: _SectionHeader, content: bytes) -> bytes:
-    if header.type in (0, _NOBITS, *_DEVICE_NOBITS):
-        return b""
-    return content[header.offset : header.offset + header.size]
-
-
-def _string_at(table: bytes, start: int) -> str:
-    return table[start : table.index(b"\0", start)].decode("latin-1")

@@ -14,11 +14,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kernelwright.files import digest
+from kernelwright.launcher.nvcc.fatbin_section import FATBIN_SECTIONS
 from kernelwright.launcher.self_check.object_file import ObjectFile, Relocation, Section, Symbol
 
 Listing = dict[str, list[str]]
-
-FATBIN_SECTIONS = (".nv_fatbin", "__nv_relfatbin")
 
 #: nvcc's module id stands in the names of private symbols. It can end in the name of one of the
 #: file's functions, so only the length before it tells where it ends.

@@ -114,6 +114,9 @@ class Scopes:
         self._namespaces.add(namespace)
         self.names.update(namespace)
 
+    def has(self, namespace: Path) -> bool:
+        return namespace in self._namespaces
+
     def learn_from(self, code: bytes, namespace: Path | None) -> None:
         """Note the inline namespaces, using-directives and aliases of code in `namespace`."""
         if b"namespace" not in code:

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
+import itertools
+import marshal
+import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from kernelwright.files import digest
+from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.trim.declaration import ROOT, Kind, Shape, shape_of
 from kernelwright.launcher.trim.lexing import PRAGMA, code_only, undecorated
 from kernelwright.launcher.trim.statements import end_of_declaration, head_at, path_of
 
 _FILE_CHANGE = re.compile(rb'\n# (\d+) "(.*)" [12]((?: \d)*)(?=\n)')
+#: All of torch has about 6,000. Other macros give other text, and so more of them.
+_MOST_STRETCHES = 30_000
+_KINDS = {kind.value: kind for kind in Kind}
 
 
 class Stretch(NamedTuple):
@@ -32,7 +41,7 @@ def stretches_of(text: bytes) -> Iterator[Stretch]:
             yield Stretch(int(line), file, flags, content)
 
 
-_BLOCK = re.compile(rb'(?:inline\s+)?namespace\b([^=]*)|extern\s*"\s*')
+BLOCK = re.compile(rb'(?:inline\s+)?namespace\b([^=]*)|extern\s*"\s*')
 _PRAGMA_FOR_NEXT = re.compile(rb"#pragma\s+(?:nv_exec_check_disable|hd_warning_disable|omp)\b")
 _PRAGMA_WITH_NAMES = re.compile(rb"#pragma\s+(?:weak|redefine_extname)\b")
 #: These concern only the statement that follows, or only warnings.
@@ -79,7 +88,7 @@ def _next_piece(code: bytes, found: re.Match[bytes]) -> tuple[int, Shape]:
     stop = code[head_end : head_end + 1]
     if stop == b"}" and not head:
         return head_end + 1, Shape(Kind.CLOSE)
-    if stop == b"{" and (block := _BLOCK.fullmatch(head)):
+    if stop == b"{" and (block := BLOCK.fullmatch(head)):
         return head_end + 1, Shape(Kind.OPEN, path_of(undecorated(block[1] or b"")))
     end = end_of_declaration(code, head, head_end)
     return end, shape_of(code[found.start(1) : end], head)
@@ -91,3 +100,49 @@ def _has_lasting_pragma(text: bytes) -> bool:
     joined = b" ".join(pragmas)
     is_balanced = joined.count(b"push") == joined.count(b"pop")
     return not is_balanced or not all(map(_LOCAL_PRAGMA.match, pragmas))
+
+
+class SplitMemory:
+    """Remembers how stretches were split, for later passes and, with a store, later processes.
+
+    It finds pieces by the hash of their text, so it can never serve those of another text.
+    """
+
+    def __init__(self, store: Store | None, libraries: Sequence[str]) -> None:
+        self._store = store
+        self._pieces: dict[bytes, list[Piece]] = {}
+        self._stored: dict[bytes, bytes] = {}
+        if store is not None:
+            own_code = [
+                each.read_bytes() for each in sorted(pathlib.Path(__file__).parent.glob("*.py"))
+            ]
+            self._key = digest("split stretches", str(marshal.version), *own_code, *libraries)
+            if entry := store.get(self._key):
+                self._stored = marshal.loads(entry["stretches"])
+
+    def split(self, text: bytes) -> list[Piece]:
+        key = hashlib.sha256(text).digest()
+        if key not in self._pieces:
+            self._pieces[key] = _unpack(self._stored[key]) if key in self._stored else split(text)
+        return self._pieces[key]
+
+    def save(self) -> None:
+        """Add what is new to the store. Of two processes that do so at once, the last one wins."""
+        if self._store is None or self._pieces.keys() <= self._stored.keys():
+            return
+        used = {key: self._stored.get(key) or _pack(each) for key, each in self._pieces.items()}
+        self._stored = dict(itertools.islice((used | self._stored).items(), _MOST_STRETCHES))
+        self._store.put(self._key, {"stretches": marshal.dumps(self._stored)})
+
+
+def _pack(pieces: list[Piece]) -> bytes:
+    return marshal.dumps(
+        [(start, end, shape.kind.value, *shape[1:]) for start, end, shape in pieces]
+    )
+
+
+def _unpack(packed: bytes) -> list[Piece]:
+    return [
+        Piece(start, end, Shape(_KINDS[kind], *rest))
+        for start, end, kind, *rest in marshal.loads(packed)
+    ]

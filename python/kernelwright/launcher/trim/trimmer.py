@@ -7,20 +7,21 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.trim import bodies, lexing
+from kernelwright.launcher.trim.interference import ProjectCode
 from kernelwright.launcher.trim.likely import likely_used
 from kernelwright.launcher.trim.lookup import Mentions
-from kernelwright.launcher.trim.memory import SplitMemory, Store
 from kernelwright.launcher.trim.reach import Closure
 from kernelwright.launcher.trim.remnant import Remnant
-from kernelwright.launcher.trim.splitting import stretches_of
+from kernelwright.launcher.trim.splitting import SplitMemory, stretches_of
 from kernelwright.launcher.trim.symbol_table import Declaration, SymbolTable
 from kernelwright.launcher.trim.writing import write
 
 
 class Trimmed(NamedTuple):
     text: bytes
-    #: The library files of which something is left.
+    #: The files of which something is left.
     live_files: set[str]
 
 
@@ -28,15 +29,21 @@ class Trimmer:
     """Serves all passes over one source, which have most of their text in common."""
 
     def __init__(
-        self, libraries: Sequence[str], system: Sequence[str], store: Store | None = None
+        self,
+        libraries: Sequence[str],
+        system: Sequence[str],
+        store: Store | None = None,
+        vendors: Sequence[str] = (),
     ) -> None:
         """Each path is the start of others, and so a folder ends in a slash.
 
         `system` is where the compiler's and the toolkit's own headers are. They are read as the
         project's are, but apart from them. `store` saves time, and never changes a result.
+        `vendors` have further headers that are not the project's own.
         """
         self._libraries = tuple(map(os.fsencode, libraries))
         self._system = tuple(map(os.fsencode, system))
+        self._vendors = (*self._system, *map(os.fsencode, vendors))
         self._memory = SplitMemory(store, libraries)
         self._remnant = functools.cache(Remnant)
         self._code_only = functools.cache(lexing.code_only)
@@ -50,7 +57,7 @@ class Trimmer:
         A device pass that follows a host pass also empties what that one trapped. So its result
         may only be used if the host pass's result compiles.
 
-        Raises NotUnderstood if the text can't be cut safely.
+        Raises NotUnderstood if the text can't be cut safely, or Interference if it mustn't be.
         """
         table, project, system = self._read(lexing.protect_raw_strings(text))
         self._memory.save()
@@ -75,10 +82,10 @@ class Trimmer:
             self._trapped = {each.text for each in kept if bodies.has_trap(kept[each])}
             # Another namespace may have the same text, and use it.
             self._trapped -= {each.text for each in kept if not bodies.has_trap(kept[each])}
-        return Trimmed(
-            lexing.restore_raw_strings(b"".join(write(table, kept))),
-            {os.fsdecode(each.stretch.file) for each in kept},
-        )
+        live = {each.stretch.file for each in kept}
+        live.update(stretch.file for stretch, pieces in table.contents if pieces is None)
+        text = lexing.restore_raw_strings(b"".join(write(table, kept)))
+        return Trimmed(text, set(map(os.fsdecode, live)))
 
     def _device_bodies(self, declaration: Declaration) -> bodies.Replacement | None:
         if declaration.text in self._trapped:
@@ -90,23 +97,33 @@ class Trimmer:
     def _read(self, text: bytes) -> tuple[SymbolTable, Mentions, Mentions]:
         """Index the libraries' declarations, and gather what all other text mentions."""
         table = SymbolTable()
+        own = ProjectCode(table)
         project: list[bytes] = []
         system: list[bytes] = []
         open_braces = 0
         for stretch in stretches_of(text):
             # A library file that is included between the braces of other text is part of that text.
-            if open_braces == 0 and stretch.file.startswith(self._libraries):
+            # So is one whose code may find the project's declarations.
+            is_library = stretch.file.startswith(self._libraries)
+            if is_library and open_braces == 0 and not own.changes_lookup():
                 library = next(filter(stretch.file.startswith, self._libraries))
                 table.add_pieces(stretch, self._memory.split(stretch.text), library)
                 continue
             code = self._code_only(stretch.text)
             open_braces += code.count(b"{") - code.count(b"}")
             table.add_whole(stretch, code)
+            if not is_library and not stretch.file.startswith(self._vendors):
+                own.add(code)
+            elif not is_library and b"/c++/" not in stretch.file and b"namespace" not in code:
+                own.add_c_header(code)
             codes = system if stretch.file.startswith(self._system) else project
             codes.append(lexing.with_pragmas(code, stretch.text))
             if table.namespace:
                 codes.append(b"namespace %s {" % b" ".join(table.namespace))
         table.finish()
+        own.refuse_interference()
+        if own.tests_completeness():
+            project.append(b"PyObject;")  # If torch alone names it, it would stay incomplete.
         return table, self._mentions_in(project), self._mentions_in(system)
 
     def _mentions_in(self, codes: list[bytes]) -> Mentions:

@@ -222,7 +222,7 @@ def test_a_store_saves_the_splitting_and_changes_nothing(monkeypatch):
     expected = trim_files(*files)
     assert trim_files(*files, store=store) == expected
     assert "changed" in trim_files(("/lib/a.h", "int changed = 1;"), store=store)
-    monkeypatch.setattr("kernelwright.launcher.trim.memory.split", None)
+    monkeypatch.setattr("kernelwright.launcher.trim.splitting.split", None)
     assert trim_files(*files, store=store) == expected
 
 
