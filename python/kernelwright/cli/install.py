@@ -67,6 +67,8 @@ def install(options: argparse.Namespace, env: Environment) -> int:
         )
         return 0
     with opened(options.source, env, target.release) as source:
+        if not source.is_fetched:
+            to_stdout(f"From the folder {source.folder.resolve()}")
         project = with_needed_settings(source.folder, given, target.torch.release, env)
         for note in submodule_notes(project.root):
             to_stdout(note)

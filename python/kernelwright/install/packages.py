@@ -190,9 +190,8 @@ class _Install:
 
     def _uv(self, arguments: list[str | Path], **options: Any) -> None:
         command = ["pip", "install", f"--python={self._target.python}", f"--prefix={self._prefix}"]
-        uv.run(
-            [*command, *arguments], f"install {self.own.name}", self._env, self._advice, **options
-        )
+        goal = f"install {self.own.name}"
+        uv.run([*command, *arguments], goal, self._env, self._advice, **options)
 
 
 def _most_that_fit(
@@ -259,8 +258,8 @@ def _pinned_by(name: str, packages: dict[str, Package]) -> list[str]:
 def _files_of(package: Package, target: TargetEnvironment) -> list[Path]:
     """Return the files in the target that a package's own list names, and their byte code."""
     assert package.info
-    info, paths = package.info, [package.info]
-    paths += [info / name for name in files_in(info)]
+    info = package.info
+    paths = [info, *info.rglob("*")]
     for listing, base in ((info / "RECORD", info.parent), (info / "installed-files.txt", info)):
         lines = os.fsdecode(listing.read_bytes()).splitlines() if listing.is_file() else []
         paths += [Path(os.path.normpath(base / row[0])) for row in csv.reader(lines) if row]

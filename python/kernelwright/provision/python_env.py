@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 
@@ -27,6 +28,7 @@ from kernelwright.provision.python_packages.index_settings import clean_variable
 from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
 from kernelwright.provision.torch.full_install import check_cuda, provision_torch
 from kernelwright.provision.torch.headers import provision_headers
+from kernelwright.stamps import stamp_of
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.toolchain.python import Python
 from kernelwright.toolchain.torch import TorchInstall, find_torch
@@ -67,15 +69,14 @@ def provision_python_env(
     With `stubs_by`, it has only torch's headers, and link stubs made by that compiler.
     """
     wanted = parse_requirements(requirements, python)
+    torch = with_index(torch, env) if torch else None
     repair_interpreter(python, env, pins)
     installed: TorchInstall | None = None
     shared_packages: list[str] = []
     if torch and stubs_by:
-        installed, shared_packages = provision_headers(
-            python, with_index(torch, env), stubs_by, env
-        )
+        installed, shared_packages = provision_headers(python, torch, stubs_by, env)
     elif torch:
-        installed, shared_packages = provision_torch(python, with_index(torch, env), env, pins)
+        installed, shared_packages = provision_torch(python, torch, env, pins)
     if installed:
         check_cuda(installed, cuda)
     shared = [installed.site_dir] if installed else []
@@ -114,6 +115,9 @@ def _tools_env(
     needed = with_build_tools(wanted, python, torch)
     recipe = [channel.subdir(), str(interpreter), *map(str, shared), *shared_packages, *needed]
     recipe += map(repr, pins.build_tools or ())
+    for each in wanted:
+        if each.url and each.url.startswith("file:"):  # A local wheel may be built anew.
+            recipe.append(str(stamp_of(unquote(urlsplit(each.url).path))))
     description = f"{', '.join(needed)} for Python {python}"
     directory = InstallDir.named(
         env.home / f"envs/tools-py{python}", recipe, description, "bin/python"
@@ -133,9 +137,8 @@ def _tools_env(
 
     directory.ensure(install, env)
     site_dirs = (uv.site_dir(prefix), *shared)
-    return PythonEnv(
-        prefix / "bin/python", prefix, site_dirs, torch, uv.installed_packages(site_dirs)
-    )
+    packages = uv.installed_packages(site_dirs)
+    return PythonEnv(prefix / "bin/python", prefix, site_dirs, torch, packages)
 
 
 def current_python_env(env: Environment) -> PythonEnv:

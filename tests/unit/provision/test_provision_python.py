@@ -70,6 +70,12 @@ def test_our_pins_give_way_to_what_the_project_needs_indirectly(stand_in, env_wi
         return provision_python_env(running_python(), None, Release(13, 0), wanted, env_with())
 
     assert {"packaging==23.2", "wheel==0.43"} <= set(provision("helper").packages)
+    local = tmp_path / "local-1-py3-none-any.whl"
+    for text in ("old", "new"):
+        stand_in.publish("unlisted", "local", "1", {"local.py": text})
+        local.write_bytes(stand_in.files[f"/unlisted/{local.name}"])
+        made = provision(f"local @ {local.as_uri()}")
+        assert (made.site_dirs[0] / "local.py").read_text() == text
     with pytest.raises(ProvisionError) as raised:
         provision("helper", "packaging>=24")
     assert raised.value.code == "no-fitting-package" and "network" not in raised.value.advice
