@@ -44,6 +44,7 @@ from kernelwright.toolchain.host import probe_compile
 
 #: What a cell's setup.py holds, with torch imported, while its compilers run.
 _BYTES_PER_CELL = 3 << 30
+_NOTABLY_MANY_FILES = 10_000
 
 
 class Outcome(NamedTuple):
@@ -86,6 +87,10 @@ class Run:
         by_root = {each.root: each for each in projects.values()}
         snapshots = {root: self._snapshot(each) for root, each in by_root.items()}
         self.dist.note_sources(self._fingerprints(snapshots))
+        bulk = [name for each in snapshots.values() for name in each.bulk]
+        if len(bulk) >= _NOTABLY_MANY_FILES:
+            places = some_of(name.partition("/")[0] for name in bulk)
+            say(f"Builds would start sooner without the {len(bulk):,} untracked files in {places}.")
         at_once = max(
             1, min(limits.cores, 2 + limits.cores // 4, limits.memory_bytes // _BYTES_PER_CELL)
         )

@@ -162,19 +162,19 @@ def take_snapshot(project: Path, also: Sequence[str], out: Path, env: Environmen
     outputs = [each for each in ours if not project.is_relative_to(each)]
     folders, found = _walk(top, project, outputs)
 
-    wanted = {path for path in tracked if not any(map(path.is_relative_to, outputs))}
+    wanted = _outside(outputs, tracked)
     for pattern in also:
         wanted.update(_matching(project, pattern, outputs))
     would_track = found & untracked if repositories else found
-    files = wanted | {path for path in would_track if not path.is_relative_to(project / "build")}
+    files = wanted | _outside([project / "build"], would_track)
     bulk = _bulk_among(found - wanted)
 
     def names(paths: Iterable[Path]) -> tuple[str, ...]:
-        return tuple(sorted(str(path.relative_to(top)) for path in paths))
+        return tuple(sorted("/".join(path.parts[len(top.parts) :]) or "." for path in paths))
 
     # An ignored log that grows must not make the wheels of earlier cells outdated.
-    packages = {path.parent for path in files | found if path.name == "__init__.py"}
-    telling = {path for path in found if _is_code(path) or not packages.isdisjoint(path.parents)}
+    packages = tuple(f"{path.parent}/" for path in files | found if path.name == "__init__.py")
+    telling = {path for path in found if _is_code(path) or str(path).startswith(packages)}
     facts = [git_state(each, env) for each in repositories]
     for name in names(files | {path for path in telling if not _BINARY.search(path.name)}):
         try:
@@ -256,7 +256,12 @@ def _matching(project: Path, pattern: str, outputs: Collection[Path]) -> set[Pat
     for path in found:
         is_folder = path.is_dir() and not path.is_symlink()
         files |= _walk(path, project, outputs)[1] if is_folder else {path}
-    return {path for path in files if not any(map(path.is_relative_to, outputs))}
+    return _outside(outputs, files)
+
+
+def _outside(folders: Iterable[Path], paths: Iterable[Path]) -> set[Path]:
+    starts = tuple(f"{folder}/" for folder in folders)
+    return {path for path in paths if not str(path).startswith(starts)}
 
 
 def _bulk_among(untracked: Iterable[Path]) -> set[Path]:
