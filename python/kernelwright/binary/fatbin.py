@@ -40,9 +40,7 @@ _ENTRY = struct.Struct("<H2xIQIIHHIIIQ8xQ")
 _TWO_NUMBERS = struct.Struct("<II")
 _MOST_IMAGES = 128  # in one fatbin
 _KINDS: dict[int, Kind] = {1: "ptx", 2: "sass", 8: "lto"}
-_CONCATENATED = 0x100
-#: A second form of an image that is listed too, and an index.
-_KINDS_WITHOUT_KERNELS = (0x10, 0x20)
+_INDEX, _CONCATENATED = 0x20, 0x100
 _COMPRESSIONS: dict[int, Compression] = {0x2000: "lz4", 0x8000: "zstd"}
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _IS_KERNEL = 0x10  # in a cubin symbol's st_other
@@ -171,8 +169,7 @@ def _fatbins_in(file: IO[bytes], path: Path, section: Section) -> Iterator[Fatbi
         position = start + body_bytes
         found = list(_images(file, path, start, position))
         images = tuple(each for each in found if isinstance(each, Image))
-        unknown = {each for each in found if isinstance(each, int)}
-        unknown.difference_update(_KINDS_WITHOUT_KERNELS)
+        unknown = {each for each in found if isinstance(each, int) and each != _INDEX}
         yield Fatbin(images, section.name == _RELOCATABLE, frozenset(unknown))
 
 
