@@ -12,8 +12,7 @@ from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.compilers import archs_to_build, kernel_compilers
 from kernelwright.builder.context import BuildContext
 from kernelwright.builder.local_build import LocalBuild
-from kernelwright.companion.core_metadata import describe
-from kernelwright.companion.version import require_true_label
+from kernelwright.companion.core_metadata import describe, require_true_label
 from kernelwright.config import load_config
 from kernelwright.config.archs import requested_archs
 from kernelwright.config.model import UNNAMED

@@ -85,7 +85,10 @@ def commands_in(journal: Journal, variables: Mapping[str, str], survey: Survey) 
         command = Command(
             shim, event.words, event.folder, event.variables, output, {}, event.knows_inputs
         )
-        unlisted = [] if event.knows_inputs else _unlisted_inputs(command, journal, variables)
+        # A list without folders would not show a new header that shadows another.
+        has_places = not command.sources or any(map(os.path.isdir, event.inputs))
+        is_listed = event.knows_inputs and has_places
+        unlisted = [] if is_listed else _unlisted_inputs(command, journal, variables)
         paths = sorted({*event.inputs, *(unlisted or ()), output})
         files = survey.as_used_since(paths, event.started_ns)
         if unlisted is None and all(map(os.path.exists, command.sources)):

@@ -51,6 +51,8 @@ class LastBuild(NamedTuple):
     #: If the script asked git, as for a version: `git_state` then, and the files that it rests on.
     git_state: str = ""
     git_files: Sequence[str] = ()
+    #: How many commands may run at once.
+    jobs: int = 1
 
     @classmethod
     def read(cls, folder: Path) -> LastBuild:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from kernelwright import process
 from kernelwright.builder.diagnosis import compile_error
-from kernelwright.builder.launcher_setup import jobs_at_once
 from kernelwright.develop.commands import Command, commands_in
 from kernelwright.develop.last_build import LastBuild
 from kernelwright.develop.request import Request, lock_of
@@ -19,8 +18,6 @@ from kernelwright.errors import BuildError, KernelwrightError
 from kernelwright.files import locked, replacing, sha256_of
 from kernelwright.launcher.events import Compile
 from kernelwright.launcher.journal import Journal
-from kernelwright.launcher.settings import Settings
-from kernelwright.launcher.shims import SETTINGS_NAME
 from kernelwright.reporting import notify, reporting_to, say, to_stdout
 
 
@@ -52,7 +49,7 @@ def _rebuild(folder: Path) -> None:
         if change is None:
             return
         shown = os.path.normpath(change.path).removeprefix(f"{project}/")
-        reason = f"{shown} changed" if change.path else "its last build can't be built upon"
+        reason = f"{shown} changed" if change.path else "its last build is unfinished or outdated"
         say(f"rebuilding {os.path.basename(project)}, as {reason}")
         if not change.needs_script:
             last = _replay(last, project, env)
@@ -67,9 +64,7 @@ def _rebuild(folder: Path) -> None:
 
 def _replay(last: LastBuild, project: str, env: Environment) -> LastBuild:
     """Run the commands whose files changed, copy the binaries in place, and return the record."""
-    launcher_folder = Path(last.commands[0].shim).parents[1]
-    settings = Settings.read(str(launcher_folder / SETTINGS_NAME))
-    journal = Journal(launcher_folder)
+    journal = Journal(Path(last.commands[0].shim).parents[1])
     journal.start()
 
     def run(command: Command) -> None:
@@ -82,7 +77,7 @@ def _replay(last: LastBuild, project: str, env: Environment) -> LastBuild:
     comparison = last.comparison()
     compiles = [command for command in last.commands if command.line.compiles]
     stale = [command for command in compiles if comparison.first_difference(command.files)]
-    with ThreadPoolExecutor(jobs_at_once(settings)) as pool:
+    with ThreadPoolExecutor(last.jobs) as pool:
         list(pool.map(run, stale))
     for command in last.commands:
         if not command.line.compiles and last.comparison().first_difference(command.files):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from kernelwright.binary.elf import code_fingerprint
 from kernelwright.binary.tables import DamagedBinaryError
+from kernelwright.builder.launcher_setup import jobs_at_once
 from kernelwright.builder.own_files import files_under
 from kernelwright.config import Config
 from kernelwright.config.loading import CONFIG_NAME
@@ -41,7 +42,10 @@ def remove_products(last: LastBuild, journal: Journal) -> None:
     longer declared would go on being imported. The cache makes up for the work. `journal` knows
     of a build that failed or was killed.
     """
-    for path, sha256 in (*last.products.items(), *_products_in(journal).items()):
+    products = list(last.products.items())
+    with contextlib.suppress(TypeError):  # Another version's events have other fields.
+        products += _products_in(journal).items()
+    for path, sha256 in products:
         if os.path.isfile(path) and sha256_of(path) == sha256:
             remove_recognised(Path(path), lambda file: not file.is_symlink())
 
@@ -108,6 +112,7 @@ def run_backend(
         restless=sorted(survey.restless),
         git_state=state if asked_git else "",
         git_files=git_files(project) if asked_git else [],
+        jobs=jobs_at_once(space.settings),
     )
     return wheel, record
 

@@ -12,6 +12,8 @@ import pytest
 import kernelwright
 from kernelwright import process
 from kernelwright.develop.request import EDITABLE_FOLDER, folder_for
+from kernelwright.files import write_atomically
+from kernelwright.ownership import CELL_FOLDER
 from kernelwright.provision.python_packages import uv
 
 SETUP = """
@@ -292,6 +294,10 @@ def test_an_install_by_the_release_is_rebuilt_with_its_variables(user, tmp_path,
         text = (released / name).read_text()
         place.write_text(re.sub(r"@([A-Z]+)@", lambda found: str(places[found[1]]), text))
 
+    # An edit that the release replayed left its events behind.
+    events = folder / "work/launcher/journal/events"
+    CELL_FOLDER.claim(folder / "work")
+    write_atomically(events, 'Invocation ["cc", [], "/", {}, "a.o", 0, 0, [], true]\n')
     # The sample's variables were cut short, and a download may need those of this machine.
     request = json.loads((folder / "request.json").read_text())
     request["variables"] |= environment.variables
