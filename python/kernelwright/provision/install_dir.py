@@ -12,7 +12,7 @@ from typing import Any
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import digest, locked, read_json, write_json
-from kernelwright.ownership import FolderKind, files_in
+from kernelwright.ownership import files_in
 from kernelwright.provision.home.contents import INSTALL, INSTALL_MARKER
 from kernelwright.provision.home.in_use import hold
 from kernelwright.provision.home.room import room_for
@@ -59,8 +59,7 @@ class InstallDir:
         try:
             if self.is_whole():
                 return self.contents()
-            self._kind().require(self.folder)  # before our lock file can vouch for the folder
-            with room_for(self.folder, env), locked(self._lock_file, required=True):
+            with room_for(self.folder, env), locked(Path(f"{self.folder}.lock"), required=True):
                 if not self.is_whole():
                     self._install(install)
         except OSError as error:
@@ -92,26 +91,14 @@ class InstallDir:
                 return os.path.join(folder, min(names))
         return None
 
-    def _kind(self) -> FolderKind:
-        return INSTALL._replace(recognise=self._was_installed)
-
-    def _was_installed(self, folder: Path) -> bool:
-        """Whether an install, finished or not, left a trace at this name, which holds our hash."""
-        traces = (INSTALL_MARKER, _INVENTORY, self.essential, "conda-meta", "pyvenv.cfg")
-        return self._lock_file.exists() or any((folder / trace).exists() for trace in traces)
-
-    @property
-    def _lock_file(self) -> Path:
-        return Path(f"{self.folder}.lock")
-
     def _install(self, install: Callable[[], object]) -> None:
-        kind = self._kind()
         missing = None if self.contents() is None else self._first_missing()
         again = f" again, as {missing} has gone from {self.folder}" if missing else ""
         say(f"Installing {self.description}{again}")
+        INSTALL.claim(self.folder)
         # The marker goes first, so that no other process uses what is left.
-        kind.remove_inside(self.folder, self.folder / INSTALL_MARKER)
-        kind.renew(self.folder)
+        INSTALL.remove_inside(self.folder, self.folder / INSTALL_MARKER)
+        INSTALL.renew(self.folder)
         try:
             contents = install()
             if not (self.folder / self.essential).exists():
@@ -123,5 +110,5 @@ class InstallDir:
             write_json(self.folder / INSTALL_MARKER, {"format": _FORMAT, "contents": contents})
         except BaseException:
             with contextlib.suppress(OSError):
-                kind.remove(self.folder)
+                INSTALL.remove(self.folder)
             raise

@@ -1,6 +1,8 @@
 """An index that pip or uv can reach is reached, however the user has set it up."""
 
 import shutil
+import ssl
+import subprocess
 
 import pytest
 
@@ -64,13 +66,39 @@ def test_a_login_in_uvs_own_store_serves(env, stand_in):
     assert fetched(env) == "private"
 
 
-def test_pips_trust_reaches_uv_and_no_ambient_environment_does(env, tmp_path):
-    write_atomically(tmp_path / "venv/pip.conf", "[install]\ncert = /a.pem\ntrusted-host = b c:1")
-    write_atomically(tmp_path / "xdg/uv/uv.toml", "allow-insecure-host = ['a']")
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("venv/pip.conf", "[install]\ncert = {}/cert"),
+        ("venv/pip.conf", "[install]\ntrusted-host = other 127.0.0.1"),
+        ("xdg/uv/uv.toml", "allow-insecure-host = ['127.0.0.1']"),
+    ],
+)
+def test_an_index_with_a_certificate_of_its_own(env, stand_in, tmp_path, file, text):
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=index "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE "
+        "-keyout key -out cert"
+    )
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+
+    def accept():
+        connection, address = stand_in.socket.accept()
+        return context.wrap_socket(connection, server_side=True), address
+
+    stand_in.get_request = accept
+    write_atomically(tmp_path / file, text.format(tmp_path))
+    index = stand_in.url.replace("http:", "https:") + "/simple"
+    env = Environment({**env.variables, "PIP_INDEX_URL": index, "NO_PROXY": "127.0.0.1"})
+    assert fetched(env) == "private"
+
+
+def test_uv_sees_no_ambient_environment(env):
     ambient = {"PYTHONPATH": "/x", "VIRTUAL_ENV": "/v", "UV_OVERRIDE": "o"}
-    settings, variables = user_access(Environment({**env.variables, **ambient}))
-    assert settings["allow-insecure-host"] == ["a", "b", "c:1"]
-    assert variables["SSL_CERT_FILE"] == "/a.pem"
+    variables = user_access(Environment({**env.variables, **ambient})).variables
     assert not ambient.keys() & variables.keys()
 
 

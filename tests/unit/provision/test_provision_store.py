@@ -4,6 +4,7 @@ import pytest
 
 from kernelwright.errors import ProvisionError
 from kernelwright.files import write_atomically
+from kernelwright.provision.home.contents import INSTALL
 from kernelwright.provision.install_dir import InstallDir
 
 
@@ -25,6 +26,7 @@ def test_an_install_is_reused_until_its_program_is_gone(slot):
 
 
 def test_what_a_killed_install_left_is_cleared(slot):
+    INSTALL.claim(slot.folder)
     fill(slot, None)
     (slot.folder / "half").touch()
     assert slot.ensure(lambda: fill(slot, ["whole"])) == ["whole"]

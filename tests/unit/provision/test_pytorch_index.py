@@ -1,19 +1,20 @@
 """Installing from, locking on and reading parts of PyTorch's index, with the real uv."""
 
+import os
+import platform
 import re
 import subprocess
 
 import pytest
-from packaging.specifiers import SpecifierSet
 
 from kernelwright.cell import TorchSource
+from kernelwright.cli import main
 from kernelwright.errors import ProvisionError
 from kernelwright.matrix.torch_builds import with_index
 from kernelwright.provision.pins import UNLOCKED, Pins, package_in_pylock
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import torch_access
 from kernelwright.provision.python_packages.wheel_parts import Located, fetch_files, locate
-from kernelwright.provision.torch.exports import TorchFinder
 from kernelwright.provision.torch.full_install import provision_torch, requirement_of
 from kernelwright.reporting import reporting_to
 from kernelwright.versions import Release, running_python
@@ -73,17 +74,30 @@ def test_a_wheel_on_a_page_without_hashes_is_fetched_once(env_with, stand_in):
     assert len([path for path in whole if "torch-" in path]) == 1
 
 
-def test_verify_takes_its_torch_from_the_index_that_is_named(env_with, stand_in, tmp_path):
-    (tmp_path / "a.c").write_text("int only_here;")
-    subprocess.run(["gcc", "-shared", "-fPIC", "a.c", "-o", "a.so"], cwd=tmp_path, check=True)
-    for version in ("2.11.0", "2.11.1"):
-        files = {"torch/lib/libtorch_cpu.so": (tmp_path / "a.so").read_bytes()}
+def test_verify_takes_its_torches_from_the_named_index(
+    env_with, stand_in, tmp_path, monkeypatch, capsys
+):
+    def library(name, code, *flags):
+        (tmp_path / "a.c").write_text(code)
+        command = ["gcc", "-shared", "-fPIC", "a.c", "-o", name, *flags]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return (tmp_path / name).read_bytes()
+
+    for version, symbol in (("2.11.0", "_ZN2at3oldEv"), ("2.11.1", "_ZN2at5newerEv")):
+        files = {"torch/lib/libtorch_cpu.so": library("libtorch_cpu.so", f"void {symbol}() {{}}")}
         files["torch/version.py"] = f"__version__ = '{version}'\ncuda = '13.0'"
         stand_in.publish("own", "torch", version, files)
-    find = TorchFinder([], f"{stand_in.url}/own", env_with())
-    found = [each.exports for each in find(SpecifierSet("==2.11.*"), PYTHON)]
-    assert [each.version for each in found] == ["2.11.0", "2.11.1"]
-    assert "only_here" in found[0].libraries["libtorch_cpu.so"].exported
+    code = "void _ZN2at5newerEv(); void call() { _ZN2at5newerEv(); }"
+    files = {"ops/libops.so": library("libops.so", code, "-L.", "-ltorch_cpu")}
+    tag = f"py3-none-linux_{platform.machine()}"
+    stand_in.publish("mine", "ops", "1", files, tag=tag, needs=["torch==2.11.*"])
+    wheel = tmp_path / f"ops-1-{tag}.whl"
+    wheel.write_bytes(stand_in.files[f"/mine/{wheel.name}"])
+    monkeypatch.setattr(os, "environ", dict(env_with().variables))
+    assert main(["verify", str(wheel), f"--torch-index={stand_in.url}/own"]) == 1
+    said = capsys.readouterr().out
+    assert "2.11.0" in said and "2.11.1" in said and "newer" in said
+    assert all(path.startswith("/own/") for _, path, _ in stand_in.requests)
 
 
 @pytest.fixture
