@@ -7,7 +7,9 @@ from kernelwright.files import write_atomically
 #: FAST is 1 in the text that the launcher preprocesses, and 0 in a plain compile.
 TWO_FACED_GCC = """#!/bin/sh
 case "$*" in *" -fno-working-directory "*) fast=1;; *) fast=0;; esac
-exec {} -DFAST=$fast "$@"
+# Asked what it would do, it denies all, or the launcher would not trim.
+case "$*" in *"-###"*) exec {0} "$@";; esac
+exec {0} -DFAST=$fast "$@"
 """
 #: Each source, and a word that the error must have.
 HOST_DIFFERENCES = {
