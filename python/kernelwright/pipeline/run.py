@@ -182,6 +182,7 @@ class Run:
         verbose = bool(self.env.switch("KERNELWRIGHT_VERBOSE"))
         log_file = self.dist.log_of(cell.id)
         log = CellLog(cell.id, log_file, verbose, is_live=self.watch is not None)
+        log.advises_options = self.advises_options
         try:
             with (
                 reporting_to(log.say),
@@ -216,7 +217,7 @@ class Run:
             f"{tools.torch.version} and Python {cell.python}"
         )
         if unused := set(left_out(cell, env, portable=tools.duties.portable)) - config.env.keys():
-            advice = "To use one, set it under `env`, or pass --system."
+            advice = "Flags and paths can be given under `env`. --system takes your compilers."
             log.say(f"Left out of this build: your {', '.join(sorted(unused))}. {advice}")
         if cell.system:
             probe_compile(toolkit, host, env)

@@ -14,6 +14,7 @@ from pathlib import Path
 from kernelwright.launcher.events import Compile, Planned, Started, Waiting
 from kernelwright.launcher.journal import Journal
 from kernelwright.reporting import reporting_here, say, write_line
+from kernelwright.text import with_set_options
 
 #: CI services end a job that is silent for some minutes, and people wonder sooner.
 QUIET_SECONDS = 60.0
@@ -80,17 +81,23 @@ class CellLog:
         self.progress = Progress(cell_id)
         self.hints: list[str] = []
         self._show, self._verbose, self._is_live = reporting_here(say), verbose, is_live
+        #: Whether what is said names settings as --set options.
+        self.advises_options = False
         self._started = False
         self._last_shown = time.monotonic()
 
     def say(self, line: str) -> None:
         """Write a line to the file, and show it."""
+        if self.advises_options:
+            line = with_set_options(line)
         self._write(line)
         self._show_line(line)
 
     def detail(self, line: str) -> None:
         """Write a line to the file, and show it only in a verbose build."""
-        (self.say if self._verbose else self._write)(line)
+        self._write(line)
+        if self._verbose:
+            self._show_line(line)
 
     def step(self, line: str) -> None:
         """Write a line about progress to the file, and show it unless a live display does."""

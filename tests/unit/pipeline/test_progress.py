@@ -84,6 +84,14 @@ def test_a_wait_for_another_build_is_named_once(tmp_path):
     assert "Waiting for process 7" in line
 
 
+def test_advice_can_name_options_while_the_builds_own_output_stays(tmp_path):
+    build = Build(tmp_path, verbose=True)
+    build.log.advises_options = True
+    for tell in (build.log.say, build.log.detail):
+        tell("Set cxx-std = 17")
+    assert build.shown == ["[c] Pass --set cxx-std=17", "[c] Set cxx-std = 17"]
+
+
 def test_a_self_check_is_not_shown_as_reuse(tmp_path):
     build = Build(tmp_path)
     build.journal.add(Compile(["/p/a.cu"], "a.o", how="cached", checked="equal"))
