@@ -1,7 +1,7 @@
 import shlex
 
 import pytest
-from kernelwright.config.outside import read_outside
+from kernelwright.config.loading import read_outside
 
 from kernelwright.builder.diagnosis import compile_error, script_error
 from kernelwright.errors import InputError
