@@ -1,9 +1,9 @@
 import shlex
 
 import pytest
-from kernelwright.config.loading import read_outside
 
 from kernelwright.builder.diagnosis import compile_error, script_error
+from kernelwright.config.loading import read_outside
 from kernelwright.errors import InputError
 from kernelwright.files import write_atomically, write_json
 from kernelwright.launcher.cache.sccache import refuse_broken_pair
