@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -40,6 +41,9 @@ from kernelwright.toolchain.toolkit import arch_support
 FORBID_VARIABLE = "KERNELWRIGHT_NO_COMPILE"
 
 _OUTPUT_LINES = 200
+_GCCS_OWN = re.compile(r"/include/([^/]+/)?c\+\+/|/lib/gcc/")
+#: A new file in these folders shadows nothing, and every new package of the system puts some there.
+_SEARCHED_LAST = ("/usr/include/", "/usr/lib/")
 
 
 class CompileError(BuildError, RuntimeError):
@@ -135,7 +139,8 @@ def _inputs_besides_sources(spec: Kernel, build: LocalBuild) -> Iterator[str]:
     """
     scan = source_fingerprint.Scan(spec)
     scan.run()
-    covered = set(map(os.path.realpath, (*scan.files, *scan.places)))
+    scanned = [*scan.files, *map(os.path.dirname, scan.files), *scan.folders, *scan.places]
+    covered = set(map(os.path.realpath, scanned))
     roots = build.settings.roots
     project = os.path.join(os.path.realpath(roots["project"]), "")
     tools = [path for name, path in roots.items() if name not in ("project", "site-packages")]
@@ -150,10 +155,10 @@ def _inputs_besides_sources(spec: Kernel, build: LocalBuild) -> Iterator[str]:
                 continue
             if is_link and (not is_file or ".so" in os.path.basename(path)):
                 continue  # A shared library is chosen again at each load.
-            if f"{real}/".startswith(tool_folders) or "/include/c++/" in f"{real}/":
+            if f"{real}/".startswith(tool_folders) or _GCCS_OWN.search(f"{real}/"):
                 if is_file and not os.path.splitext(real)[1] and os.access(real, os.X_OK):
                     yield path
-            elif is_file or not f"{real}/".startswith(project):
+            elif is_file or not f"{real}/".startswith((project, *_SEARCHED_LAST)):
                 yield path
 
 
