@@ -68,7 +68,7 @@ class LastBuild(NamedTuple):
         return cls(**{**fields, "commands": [Command(*each) for each in fields["commands"]]})
 
     def write(self, folder: Path) -> None:
-        (folder / STAMP_NAME).unlink(missing_ok=True)
+        write_atomically(folder / STAMP_NAME, "")  # No import passes until it is written anew.
         fields = {"format": _FORMAT, "version": __version__, **self._asdict()}
         write_atomically(folder / _FILE_NAME, json.dumps(fields))
 

@@ -101,7 +101,7 @@ def test_commands_are_replayed_only_if_they_can_stand_in_for_the_script(
     (tmp_path / edited).touch()
     change = last.stamp_if_unchanged(tmp_path, str(tmp_path))
     assert change == Change(str(tmp_path / edited), needs_script)
-    assert not (tmp_path / import_hook.STAMP_NAME).exists()
+    assert not import_hook.Rebuilder(str(tmp_path), [], [], [])._is_fresh()
 
 
 @pytest.mark.parametrize(
