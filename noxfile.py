@@ -57,14 +57,15 @@ def install(session: nox.Session, *groups: str) -> None:
 
 
 @nox.session
-def test(session: nox.Session) -> None:
+def test(session: nox.Session, *options: str) -> None:
     """Every test that needs no GPU, but for the slow ones."""
     install(session, "test")
     tools = Path(session.virtualenv.location, "conda")
     if not (tools / "bin/actionlint").exists():
         session.run_install("python", "scripts/install_actionlint.py", str(tools))
     session.env["PATH"] = os.pathsep.join([os.environ["PATH"], str(tools / "bin")])
-    session.run("pytest", "-n", "auto", "--durations=10", "-m", "not slow", *session.posargs)
+    usual = ["-n", "auto", "--durations=10", "-m", "not slow"]
+    session.run("pytest", *usual, *options, *session.posargs)
 
 
 @nox.session(name="test-slow", default=False)
@@ -72,6 +73,12 @@ def test_slow(session: nox.Session) -> None:
     """The tests that take minutes each."""
     install(session, "test")
     session.run("pytest", "-m", "slow", *session.posargs)
+
+
+@nox.session(default=False)
+def coverage(session: nox.Session) -> None:
+    """The tests of `test`, and then the share of each module that they ran."""
+    test(session, "--cov", "--cov-report=term-missing")
 
 
 @nox.session

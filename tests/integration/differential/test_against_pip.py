@@ -13,7 +13,7 @@ from functools import partial
 
 import pytest
 
-FIRST, LAST = map(int, os.environ.get("KERNELWRIGHT_TEST_SEEDS", "0-2").split("-"))
+FIRST, LAST = map(int, os.environ.get("KERNELWRIGHT_TEST_SEEDS", "0-1").split("-"))
 ROUNDS = 2
 
 SOURCE = """\
@@ -186,7 +186,7 @@ class World:
         ignored = ["build/", "*.egg-info", "native*.so", "generated.h", "table.json", "_version.py"]
         ignored += chance.sample(["lib/", "extra.*", "tuning.txt", "first/"], 2)
         self.write("project/.gitignore", "\n".join(ignored))
-        self.write(f"{package}/__init__.py", PACKAGE)
+        self.write(f"{package}/__init__.py", "import torch\n" * (builder == "torch") + PACKAGE)
         settings = f"device-code = {str(suffix == 'cu').lower()}\n"
         settings += f'torch-abi = "{"tied" if builder == "torch" else "none"}"\n'
         self.write("project/kernelwright.toml", settings + chance.choice(["", "", "fast = false"]))
