@@ -1,6 +1,6 @@
 """Build times of any project, beside torch's own builder with and without sccache.
 
-It builds a copy of the project: its first cell cold, that cell after an edit to host code, and
+It builds a copy of the project: its first cell cold, again, and after an edit to host code, and
 the whole matrix cold. The project's settings hold for the peers too, so all build the same code.
 With no project, it measures tests/projects/classic and tests/projects/templated.
 """
@@ -58,6 +58,7 @@ def rows_of(
     if "cell" in parts or "edit" in parts:
         builders = new_builders()
         yield f"cold cell, {cells[0].id}", each_builds(builders, cells[:1])
+        yield "that cell, nothing changed", {OURS: builders[OURS].build(cells[:1])}
         if "stock" in builders:
             print(compare_machine_code(builders[OURS], builders["stock"], cells[0]), flush=True)
     if "edit" in parts:

@@ -1,6 +1,6 @@
 """Run one build with kernelwright or with a peer, and measure it.
 
-The peers only run `python -m build`. Ours also repairs, verifies and loads each wheel.
+The peers only call the project's build backend. Ours also repairs, verifies and loads each wheel.
 """
 
 from __future__ import annotations
@@ -27,11 +27,19 @@ from kernelwright.launcher.settings import Settings
 from kernelwright.pipeline.dist import Dist
 from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.tools import Tools
+from kernelwright.project.declared import build_system
 from kernelwright.project.planning import Project
 from kernelwright.text import size_text
 from kernelwright.toolchain.view import toolkit_view
 
 SAMPLE_SECONDS = 0.25
+CALL_BACKEND = """
+import os, sys, pyproject_hooks
+_, python, backend, *backend_path = sys.argv
+os.makedirs("dist", exist_ok=True)
+hooks = pyproject_hooks.BuildBackendHookCaller(".", backend, backend_path, None, python)
+hooks.build_wheel("dist")
+"""
 
 
 class Cost(NamedTuple):
@@ -93,7 +101,9 @@ class Stock(Builder):
             if cell != self._last_cell:  # After an edit, ninja may keep its other objects.
                 shutil.rmtree(self.root / "build", ignore_errors=True)
             self._last_cell, tools = cell, self.tools(cell)
-            command = [str(tools.python.python), "-m", "build", "--wheel", "--no-isolation", "-x"]
+            _, backend, backend_path = build_system(self.root)
+            python = str(tools.python.python)
+            command = [sys.executable, "-c", CALL_BACKEND, python, backend, *backend_path]
             with self.compilers(cell, tools, []) as variables:
                 costs.append(measure(command, self.root, variables))
         return Cost.total(costs)

@@ -65,7 +65,9 @@ def report():
     ctypes.CDLL(str(library)).numbers(text)
     found = dict(each.split("=") for each in text.value.decode().split())
     for file in [*here.rglob("*.json"), *here.rglob("*.py")]:
-        found[str(file.relative_to(here))] = file.read_text()
+        # A wheel that uses torch gains a check of its version, which this file calls.
+        if str(file) != __file__ and not file.name.startswith("_kernelwright_"):
+            found[str(file.relative_to(here))] = file.read_text()
     return found
 """
 SCRIPT = """\
