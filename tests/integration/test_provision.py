@@ -15,9 +15,8 @@ from kernelwright.provision.downloads import missing_downloads
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.python_env import provision_python_env, provision_wheel_tools
 from kernelwright.reporting import reporting_to
-from kernelwright.toolchain.cuda import find_toolkits
 from kernelwright.toolchain.host import probe_compile
-from kernelwright.toolchain.toolkit import nvcc_archs
+from kernelwright.toolchain.toolkit import find_toolkits, nvcc_archs
 from kernelwright.toolchain.view import toolkit_view
 from kernelwright.versions import Release, known_torches
 

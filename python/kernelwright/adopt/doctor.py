@@ -16,9 +16,8 @@ from kernelwright.devices import Gpus, device_finder, find_gpus
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 from kernelwright.text import size_text
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
 from kernelwright.toolchain.host import find_host_compiler, probe_compile
-from kernelwright.toolchain.toolkit import arch_support
+from kernelwright.toolchain.toolkit import arch_support, choose_toolkit, find_toolkits
 from kernelwright.toolchain.torch import TorchInstall, find_torch
 
 T = TypeVar("T")

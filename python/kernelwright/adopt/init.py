@@ -19,7 +19,7 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.matrix.torch_builds import torches_to_start_with
-from kernelwright.project.checkout.submodules import submodule_notes
+from kernelwright.project.checkout.git import submodule_notes
 from kernelwright.project.needed_settings import needed_settings
 from kernelwright.project.own_torch import own_torch_range
 from kernelwright.project.planning import Project, outside_own_range

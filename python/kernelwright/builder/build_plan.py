@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.builder import hipify
-from kernelwright.builder.context import BuildContext
-from kernelwright.builder.library import DEVICE_SUFFIXES, OLDEST_PYTHON, Library
+from kernelwright.builder.context import DEVICE_SUFFIXES, OLDEST_PYTHON, BuildContext, Library
 from kernelwright.errors import InputError, ToolchainError
 from kernelwright.files import digest
 from kernelwright.launcher.adjust import ARCH_OPTIONS

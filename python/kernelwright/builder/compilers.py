@@ -1,10 +1,11 @@
-"""Choose the compilers of a build that runs in this Python: pip's, a JIT kernel's or a cache's."""
+"""Choose a build's compilers among this machine's, or have them provisioned for a kernel."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import sysconfig
+from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright.arch.request import ArchRequest
@@ -15,10 +16,9 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import digest, locked
 from kernelwright.reporting import notify, reporting_to, say
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
 from kernelwright.toolchain.host import HostCompiler, find_host_compiler, probe_compile
 from kernelwright.toolchain.rocm import RocmSdk, find_rocm
-from kernelwright.toolchain.toolkit import Toolkit, arch_support
+from kernelwright.toolchain.toolkit import Toolkit, arch_support, choose_toolkit, find_toolkits
 from kernelwright.toolchain.torch import TorchInstall, import_path, installed_torch, required_torch
 from kernelwright.toolchain.view import toolkit_view
 from kernelwright.versions import Release
@@ -27,6 +27,19 @@ PROVISION_VARIABLE = "KERNELWRIGHT_PROVISION"
 
 # Kernels compile in threads, and before Python 3.12 two must not make first use of this at once.
 _PYTHON_INCLUDE = Path(sysconfig.get_path("include"))
+
+
+def installed_toolkit(
+    torch: TorchInstall | None,
+    site_dirs: Sequence[Path],
+    env: Environment,
+    wanted: Release | None = None,
+) -> Toolkit:
+    """Return this machine's toolkit that fits `torch` and the `wanted` release, and say why."""
+    choice = choose_toolkit(find_toolkits(env, site_dirs), torch, wanted)
+    for line in (f"Using {choice.toolkit}: {choice.reason}.", *choice.warnings):
+        say(line)
+    return choice.toolkit
 
 
 def installed_compilers(
@@ -38,12 +51,17 @@ def installed_compilers(
     toolkit.
     """
     needed = _torch_for(backend) if needs_torch else None
-    plain = without_toolkit(find_host_compiler(env))
-    if backend == "cuda":
-        return _with_toolkit(plain, _toolkit(needed, env), env, probe=probe)
-    if backend == "rocm":
-        return plain._replace(rocm=_rocm(needed, env))
-    return plain
+    host = find_host_compiler(env)
+    if backend != "cuda":
+        rocm = _rocm(needed, env) if backend == "rocm" else None
+        return in_this_python(host)._replace(rocm=rocm)
+    try:
+        toolkit = installed_toolkit(installed_torch(), _nvidia_sites(), env)
+    except ToolchainError:
+        if needed:
+            raise
+        toolkit = installed_toolkit(None, _nvidia_sites(), env)
+    return _with_shared_view(host, toolkit, env, probe=probe)
 
 
 def kernel_compilers(
@@ -83,35 +101,38 @@ def archs_to_build(request: ArchRequest, compilers: Compilers, env: Environment)
     return request.resolve_aloud(arch_support(toolkit, env)) if toolkit else ArchSet()
 
 
-def without_toolkit(host: HostCompiler) -> Compilers:
-    """Return `host` with the torch and the headers of the running Python, for a CPU build."""
-    return Compilers(host, None, None, installed_torch(), _PYTHON_INCLUDE)
+def in_this_python(
+    host: HostCompiler, toolkit: Toolkit | None = None, view: Toolkit | None = None
+) -> Compilers:
+    """Return these compilers with the torch and the headers of the running Python."""
+    return Compilers(host, toolkit, view, installed_torch(), _PYTHON_INCLUDE)
 
 
-def _with_toolkit(
-    compilers: Compilers, toolkit: Toolkit, env: Environment, *, probe: bool = True
+def _with_shared_view(
+    host: HostCompiler, toolkit: Toolkit, env: Environment, *, probe: bool = True
 ) -> Compilers:
     if probe:
-        probe_compile(toolkit, compilers.host, env)
-    torch = compilers.torch
+        probe_compile(toolkit, host, env)
+    torch = installed_torch()
     sites = [torch.site_dir] if torch else _nvidia_sites()
     key = digest(repr(toolkit), *map(str, sites), torch.version if torch else "")
     folder = env.cache_dir / "views" / key[:16]
     with locked(folder / "lock"):
         with contextlib.suppress(OSError):
             os.utime(folder)  # A view that is long unused is pruned.
-        return compilers._replace(toolkit=toolkit, view=toolkit_view(toolkit, sites, folder))
+        return in_this_python(host, toolkit, toolkit_view(toolkit, sites, folder))
 
 
 def _provisioned(with_cuda: bool, env: Environment) -> Compilers:
     from kernelwright.matrix.targets import DEFAULT_TARGET, complete
     from kernelwright.provision.conda.toolchain import provision_gcc, provision_toolchain
 
-    plain = without_toolkit(provision_gcc(env)[0])
     if not with_cuda:
-        return plain
-    cuda = (plain.torch and plain.torch.cuda) or complete(DEFAULT_TARGET, Path()).cuda
-    return _with_toolkit(plain, provision_toolchain(cuda, env).toolkit, env)
+        return in_this_python(provision_gcc(env)[0])
+    torch = installed_torch()
+    cuda = (torch and torch.cuda) or complete(DEFAULT_TARGET, Path()).cuda
+    toolchain = provision_toolchain(cuda, env)
+    return _with_shared_view(toolchain.host, toolchain.toolkit, env)
 
 
 def _torch_for(backend: Backend) -> TorchInstall:
@@ -126,19 +147,6 @@ def _torch_for(backend: Backend) -> TorchInstall:
             code="wrong-torch-build",
         )
     return torch
-
-
-def _toolkit(needed: TorchInstall | None, env: Environment) -> Toolkit:
-    toolkits = find_toolkits(env, _nvidia_sites())
-    try:
-        choice = choose_toolkit(toolkits, installed_torch())
-    except ToolchainError:
-        if needed:
-            raise
-        choice = choose_toolkit(toolkits, None)
-    for line in (f"Using {choice.toolkit}: {choice.reason}.", *choice.warnings):
-        say(line)
-    return choice.toolkit
 
 
 def _rocm(needed: TorchInstall | None, env: Environment) -> RocmSdk:

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelwright import process
-from kernelwright.builder.context import BuildContext
-from kernelwright.builder.library import Library
+from kernelwright.builder.context import BuildContext, Library
 from kernelwright.builder.own_files import headers_near
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ToolchainError

@@ -14,15 +14,14 @@ from pathlib import Path
 from kernelwright import process
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.build_plan import Action, object_of, plan_libraries, shown_name
-from kernelwright.builder.compilers import without_toolkit
-from kernelwright.builder.context import BuildContext, Duties
+from kernelwright.builder.compilers import in_this_python
+from kernelwright.builder.context import BuildContext, Duties, Library
 from kernelwright.builder.diagnosis import compile_error, script_error
 from kernelwright.builder.hipify import hipified
 from kernelwright.builder.launcher_setup import (
     jobs_at_once,
     launcher_settings,
 )
-from kernelwright.builder.library import Library
 from kernelwright.builder.make import MakeJob, run_make
 from kernelwright.config import Config
 from kernelwright.environment import Environment
@@ -60,10 +59,10 @@ class LocalBuild:
             return None
         cell = Settings.read(file)
         host = HostCompiler(tuple(cell.cc), tuple(cell.cxx), Path(cell.ccbin), "")
-        compilers = without_toolkit(host)
+        view = None
         if cell.nvcc:
             view = toolkit_at(Path(cell.cuda_home), Path(cell.nvcc), cell.cuda_version, "the cell")
-            compilers = compilers._replace(toolkit=view, view=view)
+        compilers = in_this_python(host, view, view)
         archs = ArchSet.from_canonical(cell.archs)
         duties = Duties(*(getattr(cell, name) for name in Duties._fields))
         context = BuildContext(compilers, archs, Path(cell.folder), project, (), "objects", duties)

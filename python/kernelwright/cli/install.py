@@ -10,7 +10,7 @@ from kernelwright.cli.options import SOURCE_HELP, Commands, add_command, add_set
 from kernelwright.config.loading import read_outside
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
-from kernelwright.project.checkout.submodules import submodule_notes
+from kernelwright.project.checkout.git import submodule_notes
 from kernelwright.reporting import to_stderr, to_stdout
 
 

@@ -15,7 +15,7 @@ from kernelwright.config.loading import read_outside
 from kernelwright.config.model import OutsideSettings
 from kernelwright.environment import Environment
 from kernelwright.matrix.expansion import Matrix
-from kernelwright.project.checkout.submodules import submodule_notes
+from kernelwright.project.checkout.git import submodule_notes
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, require_cells
 from kernelwright.reporting import reporting_to, to_stderr
 

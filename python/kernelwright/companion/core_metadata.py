@@ -21,7 +21,7 @@ from packaging.version import InvalidVersion, Version
 
 import kernelwright
 from kernelwright import process
-from kernelwright.builder.library import OLDEST_PYTHON
+from kernelwright.builder.context import OLDEST_PYTHON
 from kernelwright.compat import cuda_in_label, cuda_label, labelled, torches_that_load
 from kernelwright.config import read_toml
 from kernelwright.environment import Environment
@@ -30,7 +30,7 @@ from kernelwright.jit.spec import Spec
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.project.checkout.snapshot import take_snapshot
 from kernelwright.project.companion_settings import FROZEN_RUNTIME, Companion, binding_of
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
+from kernelwright.toolchain.toolkit import choose_toolkit, find_toolkits
 from kernelwright.toolchain.torch import import_path, installed_torch, required_torch
 from kernelwright.versions import Release
 

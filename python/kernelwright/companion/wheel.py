@@ -29,7 +29,7 @@ from kernelwright.jit.spec import Spec
 from kernelwright.ownership import BUILD_FOLDER
 from kernelwright.project.companion_settings import Companion
 from kernelwright.reporting import say
-from kernelwright.toolchain.cuda import choose_toolkit
+from kernelwright.toolchain.toolkit import choose_toolkit
 from kernelwright.wheel.archive import Member, file_member, pack
 
 _INIT = '"""Prebuilt kernels of {package}, for kernelwright.jit."""\n\n__version__ = "{version}"\n'

@@ -13,8 +13,7 @@ from kernelwright.arch.gfx import read_gfx
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.compile_commands import write_compile_commands
 from kernelwright.builder.compilers import archs_to_build, installed_compilers
-from kernelwright.builder.context import BuildContext, Compilers
-from kernelwright.builder.library import DEVICE_SUFFIXES, Library
+from kernelwright.builder.context import DEVICE_SUFFIXES, BuildContext, Compilers, Library
 from kernelwright.builder.local_build import LocalBuild
 from kernelwright.builder.make import merged_jobs
 from kernelwright.cell import Backend

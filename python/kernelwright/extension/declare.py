@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import setuptools
 
-from kernelwright.builder.library import Kind, Library
+from kernelwright.builder.context import Kind, Library
 from kernelwright.builder.make import MakeJob
 from kernelwright.builder.own_files import headers_near
 from kernelwright.cell import Backend

@@ -10,7 +10,7 @@ import setuptools
 from packaging.version import Version
 from setuptools.command.egg_info import egg_info
 
-from kernelwright.builder.library import OLDEST_PYTHON
+from kernelwright.builder.context import OLDEST_PYTHON
 from kernelwright.config import Config, load_config
 from kernelwright.config.switches import OUR_PREFIX, Switches
 from kernelwright.environment import Environment

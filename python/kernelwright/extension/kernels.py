@@ -10,8 +10,7 @@ from typing import Any
 
 from setuptools.command.build_py import build_py
 
-from kernelwright.builder.context import BuildContext
-from kernelwright.builder.library import Library
+from kernelwright.builder.context import BuildContext, Library
 from kernelwright.config import Config
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, reported

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.sets import Arch, ArchSet
 from kernelwright.builder.build_plan import shown_name
-from kernelwright.builder.context import BuildContext
+from kernelwright.builder.context import DEVICE_SUFFIXES, BuildContext, Library, SourceOptions
 from kernelwright.builder.hipify import hipcc_flags
-from kernelwright.builder.library import DEVICE_SUFFIXES, Library, SourceOptions
 from kernelwright.config.switches import OUR_PREFIX, Switches
 from kernelwright.errors import InputError, ToolchainError, did_you_mean
 from kernelwright.extension.conditions import Where, words_of

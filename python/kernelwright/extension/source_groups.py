@@ -12,7 +12,7 @@ from pathlib import Path
 from kernelwright.arch.limit import ArchLimit, one_arch
 from kernelwright.arch.lists import split_tokens
 from kernelwright.arch.sets import Arch
-from kernelwright.builder.library import DEVICE_SUFFIXES
+from kernelwright.builder.context import DEVICE_SUFFIXES
 from kernelwright.errors import InputError
 from kernelwright.extension.conditions import Where, Words, words_of
 from kernelwright.extension.dependencies import Dependency, require_name

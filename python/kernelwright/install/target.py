@@ -23,9 +23,8 @@ from kernelwright.pipeline.tools import Tools, tools_for_target
 from kernelwright.project.companions import project_of
 from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
 from kernelwright.toolchain.python import Python, describe
-from kernelwright.toolchain.toolkit import arch_support, is_program
+from kernelwright.toolchain.toolkit import arch_support, choose_toolkit, find_toolkits, is_program
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release, known_cudas
 

@@ -23,8 +23,8 @@ from kernelwright.launcher.events import Compile, Link, ScriptError, UnsetVariab
 from kernelwright.launcher.journal import Journal
 from kernelwright.pipeline.status import CellLog, SourceCounter, repeating
 from kernelwright.pipeline.workspace import Workspace
+from kernelwright.project.checkout.git import submodule_notes
 from kernelwright.project.checkout.snapshot import Snapshot
-from kernelwright.project.checkout.submodules import submodule_notes
 from kernelwright.text import some_of
 from kernelwright.verify.inventory import has_kernels
 from kernelwright.wheel.contents import read_contents

@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.builder.launcher_setup import machine_limits
-from kernelwright.builder.step_report import steps_table, trace
 from kernelwright.cell import Cell
 from kernelwright.config import Config
 from kernelwright.environment import Environment
@@ -27,10 +26,9 @@ from kernelwright.pipeline.compiling import build_wheel, require_compiled_here, 
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.finishing import finish, preparing_to_finish
 from kernelwright.pipeline.status import CellLog, Watch, repeating
-from kernelwright.pipeline.summary import line_info_hints
+from kernelwright.pipeline.summary import line_info_hints, steps_table, trace
 from kernelwright.pipeline.tools import Tools, tools_for
-from kernelwright.pipeline.variables import left_out
-from kernelwright.pipeline.workspace import Workspace, workspace
+from kernelwright.pipeline.workspace import Workspace, left_out, workspace
 from kernelwright.project.checkout.file_use import noting_use
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.companions import project_of, snapshot_of

@@ -22,10 +22,9 @@ from kernelwright.provision.python_env import (
 )
 from kernelwright.provision.torch.full_install import check_cuda
 from kernelwright.reporting import say
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
 from kernelwright.toolchain.host import find_host_compiler
 from kernelwright.toolchain.python import Python
-from kernelwright.toolchain.toolkit import arch_support
+from kernelwright.toolchain.toolkit import arch_support, choose_toolkit, find_toolkits
 from kernelwright.toolchain.torch import TorchInstall
 
 #: torch's headers include those of these libraries, which our toolkits leave to NVIDIA's wheels.

@@ -1,4 +1,4 @@
-"""Where one cell builds: a copy of the project, a CUDA_HOME of shims, and the hook."""
+"""Where one cell builds: a copy of the project, a CUDA_HOME of shims, the hook and variables."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,8 +19,9 @@ import pyproject_hooks
 
 import kernelwright
 from kernelwright import process
+from kernelwright.arch.sets import Arch, ArchSet
 from kernelwright.builder.context import BuildContext, Compilers
-from kernelwright.builder.launcher_setup import launcher_settings
+from kernelwright.builder.launcher_setup import jobs_at_once, launcher_settings
 from kernelwright.cell import Cell
 from kernelwright.config import Config
 from kernelwright.config.loading import OUTSIDE_VARIABLE
@@ -42,18 +44,35 @@ from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.launcher.shims import SETTINGS_NAME, bypassing_caches, write_shims
 from kernelwright.ownership import CELL_FOLDER
-from kernelwright.pipeline import variables
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.declared import build_system
 from kernelwright.reporting import say
 from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
+from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.toolchain.view import add_nvcc, toolkit_view
 from kernelwright.versions import cxx_std_of
 
 _SITE_CUSTOMIZE = "from kernelwright.pipeline.hook import install\n\ninstall()\n"
 _NVIDIA_SMI = "from kernelwright.pipeline.hook.pretend_gpu import nvidia_smi; nvidia_smi()"
+#: These would steer the build to another toolkit, arch list, Python or repository.
+_NEVER_PASSED = re.compile(
+    r"CUDA_(HOME|PATH|ROOT)|CUDAToolkit_ROOT|CUDAARCHS|\w+_ARCH_LIST|PYTHON(HOME|STARTUP|SAFEPATH)"
+    r"|GIT_(DIR|WORK_TREE|INDEX_FILE)|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS|EXACT_ARCHS)"
+)
+#: The shims take the place of these. In system mode they lead to what the first three name.
+_COMPILERS = re.compile(r"CC|CXX|NVCC_CCBIN|CUDA(HOST)?CXX|PYTORCH_NVCC|LD(CXX)?SHARED")
+#: These are parts of the installed toolchain, which only system mode uses.
+_TOOLCHAIN = re.compile(
+    r"COMPILER_PATH|GCC_EXEC_PREFIX|CONDA_BUILD_SYSROOT|AR|AS|LD|CPP|RANLIB|STRIP"
+)
+#: These tie a build to this machine. A wheel for others must not depend on who built it.
+_FLAGS_AND_PATHS = re.compile(
+    r"(C|CXX|CPP|LD|NVCC_\w+_)FLAGS|(C|C_INCLUDE_|CPLUS_INCLUDE_|LIBRARY_|PYTHON)PATH"
+)
+_USERS_ENVIRONMENT = ("VIRTUAL_ENV", "CONDA_PREFIX")
+_TORCH_ACCEPTS = re.compile(r"supported_arches = \[(.*?)\]", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -175,7 +194,7 @@ def prepare_workspace(
     settings = settings._replace(
         least_cxx_std=None if settings.portable else cxx_std_of(tools.torch.release),
         roots={name: path for name, path in roots.items() if path != "/usr"},
-        stand_in_archs=str(variables.spelling_for_torch(cell.archs, tools.torch)),
+        stand_in_archs=str(_spelling_for_torch(cell.archs, tools.torch)),
         debug_info=not config.strip,
     )
     shims = write_shims(settings)
@@ -186,11 +205,11 @@ def prepare_workspace(
     hook = folder / "launcher/python"
     link(hook / "kernelwright", Path(kernelwright.__file__).parent)
     write_atomically(hook / "sitecustomize.py", _SITE_CUSTOMIZE)
-    passed = variables.inherited(cell, env, portable=settings.portable) | dict(config.env)
+    passed = _inherited(cell, env, portable=settings.portable) | dict(config.env)
     programs = [tools.python.python.parent, host.bin_dir, passed.get("PATH") or os.defpath]
     import_path = [str(hook), *filter(None, [passed.get("PYTHONPATH")])]
     path = bypassing_caches([Path(each) for each in programs if each], folder / "launcher/caches")
-    own = variables.set_by_cell(settings, path, import_path)
+    own = _set_by_cell(settings, path, import_path)
     temporary = folder / "launcher/tmp"
     temporary.mkdir()
     own |= {
@@ -215,3 +234,76 @@ def _is_for_present_gpus(cell: Cell, env: Environment) -> bool:
     """Tell whether this machine has GPUs, and the cell builds for each of them."""
     present = {device.capability for device in find_gpus(env).devices}
     return bool(present) and present <= {arch.capability for arch in cell.archs.archs}
+
+
+def _inherited(cell: Cell, env: Environment, *, portable: bool) -> dict[str, str]:
+    """Return the variables that a cell takes from the caller's environment."""
+    dropped = set(left_out(cell, env, portable=portable))
+    if portable and not cell.system:
+        dropped.update(_USERS_ENVIRONMENT)
+    return {
+        name: value
+        for name, value in env.variables.items()
+        if not (name in dropped or _NEVER_PASSED.fullmatch(name) or _COMPILERS.fullmatch(name))
+    }
+
+
+def left_out(cell: Cell, env: Environment, *, portable: bool) -> list[str]:
+    """Return the caller's variables that a build by pip would follow, and the cell does not."""
+    if cell.system:
+        names = set(filter(_COMPILERS.fullmatch, env.variables)) - {"CC", "CXX", "NVCC_CCBIN"}
+        return sorted(names)
+    kinds = [_COMPILERS, _TOOLCHAIN, *([_FLAGS_AND_PATHS] if portable else [])]
+    return sorted(name for name in env.variables if any(kind.fullmatch(name) for kind in kinds))
+
+
+def _set_by_cell(
+    settings: Settings, programs: Sequence[Path], import_path: Sequence[str]
+) -> dict[str, str]:
+    """Return the variables that lead a project's build to the cell's compilers and archs."""
+    shims = f"{settings.folder}/bin"
+    toolkit_programs = [f"{settings.cuda_home}/bin"] if settings.nvcc else []
+    return {
+        **(_naming_cuda(settings) if settings.nvcc else {"FORCE_CUDA": "0", "USE_CUDA": "0"}),
+        "CC": f"{shims}/gcc",
+        "CXX": f"{shims}/g++",
+        "TORCH_NO_COMPILER_WRAPPER": "1",
+        "MAX_JOBS": str(jobs_at_once(settings)),
+        "PATH": os.pathsep.join([*toolkit_programs, shims, *map(str, programs)]),
+        "PYTHONPATH": os.pathsep.join(import_path),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "PYTHONHASHSEED": "0",  # many a setup.py takes its sources from a set
+        CELL_VARIABLE: f"{settings.folder}/{SETTINGS_NAME}",
+    }
+
+
+def _naming_cuda(settings: Settings) -> dict[str, str]:
+    archs = ArchSet.from_canonical(settings.archs)
+    for_cmake = [f"{arch.digits}-real" for arch in sorted(archs.sass)]
+    for_cmake += [f"{arch.digits}-virtual" for arch in sorted(archs.ptx)]
+    return {
+        **dict.fromkeys(("CUDA_HOME", "CUDA_PATH", "CUDAToolkit_ROOT"), settings.cuda_home),
+        "CUDAHOSTCXX": f"{settings.folder}/bin/g++",
+        "CUDACXX": f"{settings.cuda_home}/bin/nvcc",
+        "TORCH_CUDA_ARCH_LIST": settings.stand_in_archs,
+        "TVM_FFI_CUDA_ARCH_LIST": " ".join(map(str, archs.archs)),
+        "CUDAARCHS": ";".join(for_cmake),
+    }
+
+
+def _spelling_for_torch(archs: ArchSet, torch: TorchInstall) -> ArchSet:
+    """Return the nearest list that this torch accepts. The launcher then sets the real flags."""
+    builder = torch.root / "utils/cpp_extension.py"
+    listed = _TORCH_ACCEPTS.search(builder.read_text("utf-8")) if builder.is_file() else None
+    names = re.findall(r"\d+\.\d[af]?", listed[1]) if listed else []
+    accepted = ArchSet.from_canonical(" ".join(names)).sass
+
+    def nearest(arch: Arch) -> Arch:
+        if arch in accepted or not accepted:
+            return arch
+        return max(
+            (each for each in accepted if each <= Arch(*arch.capability)), default=min(accepted)
+        )
+
+    return ArchSet(frozenset(map(nearest, archs.archs)), frozenset(map(nearest, archs.ptx)))

@@ -207,8 +207,7 @@ def _installed_target(
 ) -> tuple[Target, Collection[Arch] | None]:
     """Return the target of system mode, and an arch reader for its toolkit."""
     from kernelwright.provision.python_env import current_python_env
-    from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
-    from kernelwright.toolchain.toolkit import nvcc_archs
+    from kernelwright.toolchain.toolkit import choose_toolkit, find_toolkits, nvcc_archs
 
     python = current_python_env(env)
     assert python.torch is not None

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kernelwright.builder.launcher_setup import machine_limits
-from kernelwright.builder.step_report import steps_table, trace
 from kernelwright.environment import Environment
 from kernelwright.launcher.budget import Budget, Claim
 from kernelwright.launcher.events import Step, Waiting
 from kernelwright.launcher.journal import Journal
+from kernelwright.pipeline.summary import steps_table, trace
 
 GIB = 1 << 30
 

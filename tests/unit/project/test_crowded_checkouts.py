@@ -8,7 +8,7 @@ from kernelwright.cli import main
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
 from kernelwright.project.checkout import file_use, snapshot
-from kernelwright.project.checkout.submodules import submodule_notes
+from kernelwright.project.checkout.git import submodule_notes
 
 
 @pytest.fixture

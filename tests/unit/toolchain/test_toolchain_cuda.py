@@ -6,9 +6,7 @@ import pytest
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ToolchainError
 from kernelwright.files import link, write_atomically
-from kernelwright.toolchain import cuda
-from kernelwright.toolchain.cuda import choose_toolkit, find_toolkits
-from kernelwright.toolchain.toolkit import Toolkit
+from kernelwright.toolchain.toolkit import Toolkit, choose_toolkit, find_toolkits
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.toolchain.view import toolkit_view
 from kernelwright.versions import Release
@@ -18,7 +16,7 @@ TARGET = "targets/" + {"aarch64": "sbsa-linux"}.get(platform.machine(), "x86_64-
 
 @pytest.fixture(autouse=True)
 def no_system_toolkits(monkeypatch, tmp_path):
-    monkeypatch.setattr(cuda, "SYSTEM_FOLDERS", (tmp_path / "local",))
+    monkeypatch.setattr("kernelwright.toolchain.toolkit.SYSTEM_FOLDERS", (tmp_path / "local",))
 
 
 def touch(root, *names):

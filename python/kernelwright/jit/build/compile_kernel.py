@@ -19,8 +19,7 @@ from typing import Any
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.compilers import kernel_compilers
-from kernelwright.builder.context import BuildContext, Compilers, Duties
-from kernelwright.builder.library import Library
+from kernelwright.builder.context import BuildContext, Compilers, Duties, Library
 from kernelwright.builder.local_build import Collect, LocalBuild
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, BuildError, InputError, ToolchainError

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.sets import ArchSet
-from kernelwright.builder.context import BuildContext
-from kernelwright.builder.library import Kind, Library, SourceOptions
+from kernelwright.builder.context import BuildContext, Kind, Library, SourceOptions
 from kernelwright.errors import ToolchainError
 from kernelwright.files import digest, write_if_changed
 from kernelwright.jit.arch_choice import admitted, stamp_facts

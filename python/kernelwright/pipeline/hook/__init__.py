@@ -11,14 +11,17 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from kernelwright.errors import ERROR_EVENT
-from kernelwright.launcher.events import ScriptError
+from kernelwright.launcher.events import ScriptError, UnsetVariables
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings, hold
-from kernelwright.pipeline.hook import pretend_gpu, setuptools_compiler, variable_reads
+from kernelwright.pipeline.hook import pretend_gpu, setuptools_compiler
+
+#: `os.getenv` and `os.environ.get` pass through these on their way to the variable.
+_GO_BETWEENS = ("os", "collections.abc", "_collections_abc")
 
 
 def install() -> None:
@@ -28,7 +31,7 @@ def install() -> None:
     settings = Settings.read(os.environ[CELL_VARIABLE])
     journal = Journal(settings.folder)
     atexit.register(gc.freeze)  # Collecting torch's objects at exit would take most of a second.
-    variable_reads.watch(settings, journal)
+    _note_unset_variables(settings, journal)
 
     def note_our_error(event: str, arguments: tuple[Any, ...]) -> None:
         if event == ERROR_EVENT:
@@ -63,3 +66,34 @@ class _AfterImport:
 
             loader.exec_module = run_and_patch
         return spec
+
+
+def _note_unset_variables(settings: Settings, journal: Journal) -> None:
+    """Note the variables that the build script asks for, as one may be the switch it needs."""
+    project = os.path.join(settings.roots["project"], "")
+    unset: set[str] = set()
+    kind: Any = type(os.environ)
+    look_up = kind.__getitem__
+
+    def noting_look_up(environ: object, name: str) -> object:
+        try:
+            return look_up(environ, name)
+        except KeyError:
+            if _file_that_asked(sys._getframe(1)).startswith(project):
+                unset.add(os.fsdecode(name))
+            raise
+
+    def report() -> None:
+        if unset:
+            journal.add(UnsetVariables(sorted(unset)))
+
+    kind.__getitem__ = noting_look_up
+    atexit.register(report)
+
+
+def _file_that_asked(frame: FrameType) -> str:
+    while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
+        frame = frame.f_back
+    # setuptools runs setup.py from a string, so only its globals have the file's name.
+    file = frame.f_globals.get("__file__")
+    return os.path.abspath(file) if isinstance(file, str) else ""

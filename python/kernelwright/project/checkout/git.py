@@ -1,9 +1,11 @@
-"""Running git in a project's checkout, whoever owns it."""
+"""Run git in a project's checkout, whoever owns it, and find submodules that it lacks."""
 
 from __future__ import annotations
 
+import os
+import re
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from kernelwright import process
@@ -16,6 +18,7 @@ _ADVICE = (
     "Only git can tell which files belong to the project. Install git or mend the checkout, "
     "or build from a copy that has no .git."
 )
+_PATH = re.compile(r'^\s*path\s*=\s*"?(.+?)"?\s*$', re.MULTILINE)
 
 
 def git(folder: Path, env: Environment, *arguments: str, statuses: Collection[int] = (0,)) -> str:
@@ -116,3 +119,32 @@ def _trusting_settings(env: Environment) -> str:
         escaped = path.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
         lines.append(f'path = "{escaped}"')
     return "\n".join([*lines, "[safe]", "directory = *", ""])
+
+
+def submodule_notes(project: Path) -> list[str]:
+    """Return a note that names the empty submodules, if there are any."""
+    top = next(filter(is_repository, (project, *project.parents)), project)
+    empty = {*_empty_below(project), *_empty_below(top)}
+    if is_repository(top):  # git makes a folder for each submodule that it still has.
+        empty = set(filter(os.path.isdir, empty))
+    if not empty:
+        return []
+    names = ", ".join(sorted(os.path.relpath(each, project) for each in empty))
+    cure = "run `git submodule update --init --recursive`"
+    if not is_repository(top):
+        cure = "name the repository as git+URL, since its archives leave submodules out"
+    return [f"These git submodules are empty: {names}. If the build needs them, {cure}."]
+
+
+def _empty_below(folder: Path) -> Iterator[Path]:
+    listing = folder / ".gitmodules"
+    if not listing.is_file():
+        return
+    for name in _PATH.findall(os.fsdecode(listing.read_bytes())):
+        submodule = folder / name
+        if folder.resolve() not in Path(os.path.realpath(submodule)).parents:
+            continue
+        if not os.path.isdir(submodule) or set(os.listdir(submodule)) <= {".git"}:
+            yield submodule
+        else:
+            yield from _empty_below(submodule)
