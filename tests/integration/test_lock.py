@@ -8,8 +8,7 @@ import pytest
 
 from kernelwright.errors import ProvisionError
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
-from kernelwright.provision.lock_file import pins_for, read_lock
-from kernelwright.provision.pins import LOCK_NAME
+from kernelwright.provision.pins import LOCK_NAME, pins_for, read_lock
 from kernelwright.provision.python_env import provision_wheel_tools
 
 

@@ -15,7 +15,7 @@ import pytest
 from kernelwright.cell import TorchSource
 from kernelwright.launcher.trim.bodies import has_trap
 from kernelwright.launcher.trim.trimmer import Trimmer
-from kernelwright.provision.torch.headers import provision_headers
+from kernelwright.provision.torch.parts import provision_headers
 from kernelwright.versions import Release, known_torches
 
 pytestmark = pytest.mark.slow

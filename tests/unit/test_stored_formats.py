@@ -16,7 +16,7 @@ from kernelwright.gpu_testing.run_suites import record_results
 from kernelwright.jit.stamp import read_stamp
 from kernelwright.ownership import ForeignFilesError
 from kernelwright.pipeline.dist import Dist
-from kernelwright.provision.lock_file import read_lock
+from kernelwright.provision.pins import read_lock
 from kernelwright.record import BuildRecord
 from kernelwright.release import parts
 from kernelwright.release.parts import require_replaceable

@@ -124,7 +124,7 @@ def _with_shared_view(
 
 
 def _provisioned(with_cuda: bool, env: Environment) -> Compilers:
-    from kernelwright.matrix.targets import DEFAULT_TARGET, complete
+    from kernelwright.matrix.torch_builds import DEFAULT_TARGET, complete
     from kernelwright.provision.conda.toolchain import provision_gcc, provision_toolchain
 
     if not with_cuda:

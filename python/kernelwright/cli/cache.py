@@ -13,8 +13,7 @@ from kernelwright.cli.options import Commands, add_command
 from kernelwright.develop import leftovers
 from kernelwright.environment import Environment, parse_size
 from kernelwright.launcher.cache import maintenance, transfer
-from kernelwright.provision.home import contents, room
-from kernelwright.provision.home.in_use import last_used
+from kernelwright.provision import home
 from kernelwright.reporting import to_stdout
 from kernelwright.text import size_text, table_text
 
@@ -41,7 +40,7 @@ def add_commands(commands: Commands) -> None:
     pruned.add_argument(
         "--home-size",
         metavar="SIZE",
-        help=f"for toolchains, environments and downloads (default: {room.SIZE_VARIABLE}, if set)",
+        help=f"for toolchains, environments and downloads (default: {home.SIZE_VARIABLE}, if set)",
     )
     exported = add_command(actions, "export", export, "Write every entry to one file.")
     exported.add_argument("file", type=Path, metavar="FILE", help="the tar file to write")
@@ -51,7 +50,7 @@ def add_commands(commands: Commands) -> None:
 
 def show(options: argparse.Namespace, env: Environment) -> None:
     env = dataclasses.replace(env, read_only=True)
-    home = _home_facts(env)
+    installed = _home_facts(env)
     files, cap = maintenance.stored_files(env), maintenance.size_cap(env)
     size = sum(each.size for each in files)
     if options.json:
@@ -60,41 +59,41 @@ def show(options: argparse.Namespace, env: Environment) -> None:
             "entries": len(files),
             "bytes": size,
             "cap_bytes": cap,
-            "home": home,
+            "home": installed,
         }
         to_stdout(json.dumps(facts, indent=2))
     else:
         to_stdout(f"{env.cache_dir}: {len(files)} entries, {size_text(size)} of {size_text(cap)}")
-        _print_home(home)
+        _print_home(installed)
 
 
 def _home_facts(env: Environment) -> dict[str, Any]:
-    parts, home = [], env.home.resolve()
-    capped = [*contents.installs(home), *contents.download_folders(home)]
+    parts, top = [], env.home.resolve()
+    capped = [*home.installs(top), *home.download_folders(top)]
     for folder in (*capped, *leftovers.editable_folders(env)):
         if folder.exists():
-            used = datetime.datetime.fromtimestamp(last_used(folder)).astimezone()
-            name, size = str(folder.relative_to(home)), contents.space_of([folder]).total
+            used = datetime.datetime.fromtimestamp(home.last_used(folder)).astimezone()
+            name, size = str(folder.relative_to(top)), home.space_of([folder]).total
             parts.append({"name": name, "bytes": size, "used": used.isoformat(timespec="seconds")})
-    space = contents.home_space(env.home)
+    space = home.home_space(env.home)
     return {
         "folder": str(env.home),
         "bytes": space.total,
         "shared_bytes": space.total - space.own,
-        "cap_bytes": room.home_cap(env),
+        "cap_bytes": home.home_cap(env),
         "parts": parts,
     }
 
 
-def _print_home(home: dict[str, Any]) -> None:
-    cap = "with no cap" if home["cap_bytes"] is None else f"of {size_text(home['cap_bytes'])}"
-    to_stdout(f"{home['folder']}: {size_text(home['bytes'])} installed and downloaded, {cap}")
-    rows = [[each["name"], size_text(each["bytes"]), each["used"][:10]] for each in home["parts"]]
+def _print_home(facts: dict[str, Any]) -> None:
+    cap = "with no cap" if facts["cap_bytes"] is None else f"of {size_text(facts['cap_bytes'])}"
+    to_stdout(f"{facts['folder']}: {size_text(facts['bytes'])} installed and downloaded, {cap}")
+    rows = [[each["name"], size_text(each["bytes"]), each["used"][:10]] for each in facts["parts"]]
     if rows:
         to_stdout(f"\n{table_text(['folder', 'size', 'last used'], rows)}")
         to_stdout("\nFolders share files by hard links, so the total is less than their sum.")
-    if home["shared_bytes"]:
-        shared = size_text(home["shared_bytes"])
+    if facts["shared_bytes"]:
+        shared = size_text(facts["shared_bytes"])
         to_stdout(f"{shared} is also linked from elsewhere, as from uv's own cache.")
 
 
@@ -106,10 +105,10 @@ def prune(options: argparse.Namespace, env: Environment) -> None:
     if options.home_size:
         home_cap: int | None = parse_size(options.home_size, "--home-size")
     else:
-        home_cap = room.home_cap(env)
+        home_cap = home.home_cap(env)
     freed = maintenance.prune(env, cap) + leftovers.remove_abandoned(env)
     if home_cap is not None:
-        freed += room.prune_home(env.home, home_cap)
+        freed += home.prune_home(env.home, home_cap)
     to_stdout(f"Freed {size_text(freed)}.")
 
 

@@ -45,8 +45,7 @@ def add_commands(commands: Commands) -> None:
 def install(options: argparse.Namespace, env: Environment) -> int:
     from kernelwright.develop.editable import install_editable
     from kernelwright.install.packages import install_wheel
-    from kernelwright.install.settings import with_needed_settings
-    from kernelwright.install.sources import opened
+    from kernelwright.install.sources import opened, with_needed_settings
     from kernelwright.install.staging import undo_unfinished
     from kernelwright.install.target import TargetRun, cell_for, dist_for, find_target
     from kernelwright.provision.python_packages.index_settings import with_pip_of

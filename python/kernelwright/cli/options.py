@@ -71,8 +71,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) -> int | None:
     """Run a command with the folder of its source in `options.project`, fetching it if need be."""
-    from kernelwright.install.settings import with_needed_settings
-    from kernelwright.install.sources import opened
+    from kernelwright.install.sources import opened, with_needed_settings
 
     given = read_outside(options.config, options.set)
     with contextlib.ExitStack() as stack:

@@ -79,7 +79,7 @@ def plan(options: argparse.Namespace, env: Environment) -> None:
     from kernelwright.project.companions import project_of
     from kernelwright.project.own_torch import headers_suffice
     from kernelwright.provision.downloads import missing_downloads
-    from kernelwright.provision.lock_file import active_lock, pins_for
+    from kernelwright.provision.pins import active_lock, pins_for
 
     env = dataclasses.replace(env, read_only=True)
     project, matrix = planned(options, env)

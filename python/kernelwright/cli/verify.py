@@ -81,7 +81,7 @@ def verify(options: argparse.Namespace, env: Environment) -> int:
 
 
 def _expectations(options: argparse.Namespace, env: Environment) -> Expectations:
-    from kernelwright.provision.torch.exports import TorchFinder, read_torch
+    from kernelwright.provision.torch.parts import TorchFinder, read_torch
     from kernelwright.verify.report import Expectations
 
     is_amd = bool(

@@ -31,7 +31,7 @@ from kernelwright.files import (
     write_json,
 )
 from kernelwright.install.packages import install_wheel
-from kernelwright.install.settings import with_needed_settings
+from kernelwright.install.sources import with_needed_settings
 from kernelwright.install.target import TargetEnvironment, cell_for, find_target
 from kernelwright.launcher.cache.maintenance import prune_if_due
 from kernelwright.launcher.events import ScriptReads

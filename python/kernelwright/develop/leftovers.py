@@ -10,7 +10,7 @@ from kernelwright.develop.request import EDITABLE_FOLDER, Request, editable_root
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.files import locked
-from kernelwright.provision.home.contents import space_of
+from kernelwright.provision.home import space_of
 
 
 def editable_folders(env: Environment) -> list[Path]:

@@ -27,7 +27,7 @@ from kernelwright.ownership import ForeignFilesError
 from kernelwright.pipeline.dist import Dist
 from kernelwright.project.combined_wheels import CHANNEL
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
-from kernelwright.provision.home.in_use import using_installs
+from kernelwright.provision.home import using_installs
 from kernelwright.reporting import say
 from kernelwright.toolchain.python import Python, describe
 from kernelwright.versions import Release, parse_python

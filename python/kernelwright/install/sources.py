@@ -1,4 +1,4 @@
-"""Turn what a user names as a source into a folder that holds the project."""
+"""Turn what a user names as a source into a project's folder, and the settings that it needs."""
 
 from __future__ import annotations
 
@@ -10,17 +10,21 @@ import tarfile
 import tempfile
 import urllib.parse
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from kernelwright.config.loading import merged, settings_table
+from kernelwright.config.model import OutsideSettings
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, CommandError, InputError, ProvisionError
 from kernelwright.files import sha256_of, write_atomically
 from kernelwright.project.checkout.git import git
+from kernelwright.project.needed_settings import needed_settings
+from kernelwright.project.planning import Project
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import user_access
 from kernelwright.reporting import say
@@ -230,3 +234,26 @@ def _unzip(archive: Path, folder: Path) -> None:
 
 def _plain_name(text: str) -> str:
     return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII).strip("-.")[:80] or "project"
+
+
+def with_needed_settings(
+    folder: Path, given: Mapping[str, Any], torch: Release | None, env: Environment
+) -> Project:
+    """Read a project with the `given` settings, and with those that `init` would write for it.
+
+    What the project, the user's settings or the user's variables say already is left as it is.
+    """
+    project = Project.at(folder, OutsideSettings.of(folder, given))
+    present = merged(settings_table(project.root)[0], given)
+    added: dict[str, Any] = {}
+    for setting in needed_settings(project.root, project.config, torch):
+        if setting.key == "env":
+            taken = {*project.config.env, *env.variables}
+            unset = {name: value for name, value in setting.value.items() if name not in taken}
+            setting = setting._replace(value=unset)
+        elif setting.key in present:
+            continue
+        if setting.value:
+            added[setting.key] = setting.value
+            say(f"{setting.reason} Using: {setting.as_toml()}")
+    return Project.at(folder, OutsideSettings.of(folder, merged(added, given)))

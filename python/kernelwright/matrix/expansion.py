@@ -19,7 +19,7 @@ from kernelwright.config.archs import requested_archs
 from kernelwright.config.model import UNNAMED, Override
 from kernelwright.config.values import LATEST, is_one_torch
 from kernelwright.errors import ArchError, ConfigError, did_you_mean
-from kernelwright.matrix.targets import Pair, is_selected, misfit
+from kernelwright.matrix.torch_builds import Pair, is_selected, misfit
 from kernelwright.versions import FreeThreaded, Release, known_cudas
 
 

@@ -21,8 +21,8 @@ from kernelwright.pipeline.finishing import NOT_LOADED, own_recipe
 from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.status import CellLog
 from kernelwright.project.combined_wheels import Combination
-from kernelwright.provision.home.in_use import using_installs
-from kernelwright.provision.torch.exports import TorchFinder
+from kernelwright.provision.home import using_installs
+from kernelwright.provision.torch.parts import TorchFinder
 from kernelwright.reporting import reporting_to, say
 from kernelwright.verify.judge import verify
 from kernelwright.verify.report import Expectations, Finding, Report, TorchChoice, as_text

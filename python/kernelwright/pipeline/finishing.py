@@ -26,8 +26,7 @@ from kernelwright.pipeline.tools import Tools
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.declared import declared_in
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
-from kernelwright.provision.torch.exports import TorchFinder, exports_of
-from kernelwright.provision.torch.headers import FULL_TORCH
+from kernelwright.provision.torch.parts import FULL_TORCH, TorchFinder, exports_of
 from kernelwright.record import BuildRecord, RequiredLibrary
 from kernelwright.reporting import reporting_to
 from kernelwright.stamps import stamps_of

@@ -34,8 +34,8 @@ from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.companions import project_of, snapshot_of
 from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project
-from kernelwright.provision.home.room import Turns
-from kernelwright.provision.lock_file import active_lock, pins_for
+from kernelwright.provision.home import Turns
+from kernelwright.provision.pins import active_lock, pins_for
 from kernelwright.reporting import reporting_here, reporting_to, say
 from kernelwright.text import some_of, with_set_options
 from kernelwright.toolchain.host import probe_compile

@@ -19,7 +19,7 @@ from kernelwright.environment import Environment
 from kernelwright.project.setup_script import read_setup_script, texts_in
 from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.torch.full_install import installed_torch
-from kernelwright.provision.torch.headers import FULL_TORCH
+from kernelwright.provision.torch.parts import FULL_TORCH
 from kernelwright.wheel.libraries import provider_of
 
 

@@ -21,7 +21,7 @@ from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, InputError, KernelwrightError, did_you_mean
 from kernelwright.matrix.expansion import Axes, Binding, Dropped, Matrix, configured_archs, expand
-from kernelwright.matrix.targets import DEFAULT_TARGET, Pair, complete, is_selected
+from kernelwright.matrix.torch_builds import DEFAULT_TARGET, Pair, complete, is_selected
 from kernelwright.project.companion_settings import inherit, settings_for_cells
 from kernelwright.project.declared import binding_of
 from kernelwright.project.own_torch import own_torch_range

@@ -8,13 +8,17 @@ from typing import NamedTuple
 
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
-from kernelwright.provision.conda.interpreter import find_interpreter, interpreter_install
-from kernelwright.provision.conda.toolchain import gcc_install, toolkit_install
+from kernelwright.provision.conda.toolchain import (
+    find_interpreter,
+    gcc_install,
+    interpreter_install,
+    toolkit_install,
+)
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import Pins
 from kernelwright.provision.python_env import wheel_tools_dir
 from kernelwright.provision.torch.full_install import torch_dir
-from kernelwright.provision.torch.headers import headers_dir
+from kernelwright.provision.torch.parts import headers_dir
 
 # The usual size of each download, in MiB. A torch's libraries serve all its Pythons.
 _TOOLKIT, _GCC, _PYTHON, _WHEEL_TOOLS = 100, 130, 60, 1

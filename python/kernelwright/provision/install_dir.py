@@ -13,9 +13,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import digest, locked, read_json, write_json
 from kernelwright.ownership import files_in
-from kernelwright.provision.home.contents import INSTALL, INSTALL_MARKER
-from kernelwright.provision.home.in_use import hold
-from kernelwright.provision.home.room import room_for
+from kernelwright.provision.home import INSTALL, INSTALL_MARKER, hold, room_for
 from kernelwright.reporting import say
 
 _FORMAT = 1

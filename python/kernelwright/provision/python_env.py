@@ -19,15 +19,14 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import write_atomically
 from kernelwright.matrix.torch_builds import with_index
-from kernelwright.provision.conda import channel
-from kernelwright.provision.conda.interpreter import provision_interpreter, repair_interpreter
+from kernelwright.provision.conda.toolchain import provision_interpreter, repair_interpreter
 from kernelwright.provision.install_dir import InstallDir
-from kernelwright.provision.pins import UNLOCKED, Pins
+from kernelwright.provision.pins import UNLOCKED, Pins, subdir
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import clean_variables
-from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
+from kernelwright.provision.python_packages.uv import parse_requirements, with_build_tools
 from kernelwright.provision.torch.full_install import check_cuda, provision_torch
-from kernelwright.provision.torch.headers import provision_headers
+from kernelwright.provision.torch.parts import provision_headers
 from kernelwright.stamps import stamp_of
 from kernelwright.toolchain.host import HostCompiler
 from kernelwright.toolchain.python import Python
@@ -113,7 +112,7 @@ def _tools_env(
 ) -> PythonEnv:
     """Return a venv with our build tools and `wanted`, which also sees the `shared` folders."""
     needed = with_build_tools(wanted, python, torch)
-    recipe = [channel.subdir(), str(interpreter), *map(str, shared), *shared_packages, *needed]
+    recipe = [subdir(), str(interpreter), *map(str, shared), *shared_packages, *needed]
     recipe += map(repr, pins.build_tools or ())
     for each in wanted:
         if each.url and each.url.startswith("file:"):  # A local wheel may be built anew.
@@ -171,7 +170,7 @@ def provision_wheel_tools(env: Environment, pins: Pins = UNLOCKED) -> Path:
 
 def wheel_tools_dir(env: Environment, pins: Pins) -> InstallDir:
     tools = table("pins")["wheel_tools"]
-    recipe = [channel.subdir(), *tools, *map(repr, pins.wheel_tools or ())]
+    recipe = [subdir(), *tools, *map(repr, pins.wheel_tools or ())]
     return InstallDir.named(
         env.home / "envs/wheel-tools", recipe, " and ".join(tools), "bin/python"
     )

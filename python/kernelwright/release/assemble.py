@@ -1,11 +1,20 @@
-"""Put the parts together, if they are complete, intact and all from one sdist."""
+"""Put the parts together, with a CycloneDX bill of materials for each wheel.
+
+The parts must be complete, intact and all from one sdist.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import shutil
+import time
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
+
+from packaging.utils import canonicalize_name
 
 from kernelwright.cell import Cell
 from kernelwright.files import read_json, sha256_of, write_atomically, write_json
@@ -24,12 +33,12 @@ from kernelwright.release.parts import (
     Source,
     require_replaceable,
 )
-from kernelwright.release.sbom import bill_of_materials
 from kernelwright.release.steps import Steps
 from kernelwright.reporting import say
 from kernelwright.text import size_text, some_of, table_text
 from kernelwright.versions import Release
-from kernelwright.wheel.archive import open_wheel
+from kernelwright.wheel.archive import Archive, open_wheel
+from kernelwright.wheel.description import Description
 
 NO_GPU_NOTE = "Nothing in this release ran on a GPU."
 
@@ -229,3 +238,90 @@ def _add_wheel(built: BuiltWheel, parts: Parts, folder: Path, source: Source) ->
 
 def _file_entry(file: Path) -> Json:
     return {"file": file.name, "sha256": sha256_of(file), "size": file.stat().st_size}
+
+
+#: Toolchain packages whose code can end up inside a binary, as archives or as templates.
+_COMPILED_IN = ("cuda-cudart-static_", "cuda-cccl_", "libstdcxx-devel_", "libgcc-devel_")
+_RECORDED = ("cell", "cuda", "nvcc", "host_compiler", "torch", "torch_abi", "python", "archs")
+
+
+def bill_of_materials(wheel: Path, built: BuiltWheel, source: Source) -> dict[str, Any]:
+    with open_wheel(wheel) as archive:
+        subject = _from_pypi(archive.name, str(archive.version))
+        components = [*_binaries(archive), *_requirements(archive)]
+    subject["hashes"] = _hashes(built.sha256)
+    facts = {key: built.record.get(key) for key in _RECORDED} | {"commit": source.commit}
+    subject["properties"] = [
+        {"name": f"kernelwright:{key}", "value": str(value)}
+        for key, value in facts.items()
+        if value
+    ]
+    toolchain = [_from_conda(*row) for row in built.toolchain]
+    compiled_in = [each for each in toolchain if each["name"].startswith(_COMPILED_IN)]
+    components += compiled_in
+    tools = [each for each in toolchain if each not in compiled_in]
+    tools += [_from_pypi(*each.split("==")) for each in built.python_packages]
+    own = {"type": "application", "name": "kernelwright", "version": built.record["kernelwright"]}
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "serialNumber": uuid.UUID(built.sha256[:32], version=4).urn,
+        "version": 1,
+        "metadata": {
+            "timestamp": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(source.moment)),
+            "component": subject,
+            "tools": {"components": [own]},
+        },
+        "components": components,
+        "dependencies": [
+            {"ref": subject["bom-ref"], "dependsOn": [each["bom-ref"] for each in components]}
+        ],
+        "formulation": [
+            {"components": [each for each in tools if each["bom-ref"] != subject["bom-ref"]]}
+        ],
+    }
+
+
+def _binaries(archive: Archive) -> list[Json]:
+    """Return a component for each ELF file in the wheel, the project's own or bundled."""
+    found = []
+    for name in sorted(filter(archive.is_elf, archive.members)):
+        hasher = hashlib.sha256()
+        for chunk in archive.members[name].chunks():
+            hasher.update(chunk)
+        hashes = _hashes(hasher.hexdigest())
+        found.append({"type": "file", "bom-ref": f"file:{name}", "name": name, "hashes": hashes})
+    return found
+
+
+def _requirements(archive: Archive) -> list[Json]:
+    """Return a component for each requirement, with no version: the installer chooses that."""
+    requirements = {str(each): each for each in Description(archive).requirements}
+    return [
+        {
+            "type": "library",
+            "bom-ref": f"requires:{text}",
+            "name": canonicalize_name(needed.name),
+            "purl": f"pkg:pypi/{canonicalize_name(needed.name)}",
+            "scope": "optional" if "extra" in str(needed.marker) else "required",
+            "description": f"Not in the wheel. It requires {text}",
+        }
+        for text, needed in sorted(requirements.items())
+    ]
+
+
+def _from_pypi(name: str, version: str) -> Json:
+    return _package(name, version, f"pkg:pypi/{canonicalize_name(name)}@{quote(version)}")
+
+
+def _from_conda(name: str, version: str, build: str, sha256: str) -> Json:
+    package = _package(name, version, f"pkg:conda/{name}@{quote(version)}?build={quote(build)}")
+    return package | ({"hashes": _hashes(sha256)} if sha256 else {})
+
+
+def _package(name: str, version: str, purl: str) -> Json:
+    return {"type": "library", "bom-ref": purl, "name": name, "version": version, "purl": purl}
+
+
+def _hashes(sha256: str) -> list[dict[str, str]]:
+    return [{"alg": "SHA-256", "content": sha256}]

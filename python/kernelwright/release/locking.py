@@ -14,13 +14,19 @@ from kernelwright.project.companions import project_of
 from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project
 from kernelwright.provision.conda import channel
-from kernelwright.provision.conda.interpreter import interpreter_install
-from kernelwright.provision.conda.toolchain import gcc_install, toolkit_install
-from kernelwright.provision.lock_file import Lock, python_entries
-from kernelwright.provision.pins import CondaPackage, PythonPackage, local_file, package_in_pylock
+from kernelwright.provision.conda.toolchain import gcc_install, interpreter_install, toolkit_install
+from kernelwright.provision.pins import (
+    CondaPackage,
+    Lock,
+    PythonPackage,
+    local_file,
+    package_in_pylock,
+    python_entries,
+    subdir,
+)
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import torch_access
-from kernelwright.provision.python_packages.requirements import parse_requirements, with_build_tools
+from kernelwright.provision.python_packages.uv import parse_requirements, with_build_tools
 from kernelwright.provision.python_packages.wheel_parts import locate
 from kernelwright.provision.torch.full_install import requirement_of
 from kernelwright.reporting import say
@@ -50,7 +56,7 @@ def resolve_lock(project: Project, cells: Sequence[Cell], env: Environment) -> L
         if wheel_tools not in python:
             entries = uv.resolve(table("pins")["wheel_tools"], _OLDEST_PYTHON, env)
             python[wheel_tools] = list(map(package_in_pylock, entries))
-    return Lock(channel.subdir(), _conda_packages(cells, env), python)
+    return Lock(subdir(), _conda_packages(cells, env), python)
 
 
 def _conda_packages(cells: Sequence[Cell], env: Environment) -> dict[str, list[CondaPackage]]:

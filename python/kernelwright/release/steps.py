@@ -28,8 +28,8 @@ from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.snapshot import Snapshot, take_snapshot
 from kernelwright.project.combined_wheels import CHANNEL, Combination, combinations
 from kernelwright.project.planning import Project
-from kernelwright.provision.home.in_use import using_installs
-from kernelwright.provision.lock_file import active_lock
+from kernelwright.provision.home import using_installs
+from kernelwright.provision.pins import active_lock
 from kernelwright.release import coverage, sdist
 from kernelwright.release.parts import (
     CELL_FOLDER,

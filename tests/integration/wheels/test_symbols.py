@@ -11,8 +11,7 @@ import pytest
 
 from kernelwright.binary.elf import read_elf
 from kernelwright.binary.torch_exports import TorchExports
-from kernelwright.provision.torch.exports import exports_of
-from kernelwright.provision.torch.headers import write_stubs
+from kernelwright.provision.torch.parts import exports_of, write_stubs
 from kernelwright.verify.report import TorchChoice
 
 SHIM = 'extern "C" int {0}(); int use_{0}() {{ return {0}(); }}'.format

@@ -5,7 +5,7 @@ import sys
 import pytest
 from rich.console import Console
 
-from kernelwright.cli.display import build_display
+from kernelwright.cli.build import build_display
 from kernelwright.cli.live_lines import LiveLines
 from kernelwright.environment import Environment
 from kernelwright.launcher.events import Compile, Planned, Started, Waiting

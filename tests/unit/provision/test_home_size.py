@@ -14,9 +14,7 @@ from kernelwright.cell import Cell, TorchSource
 from kernelwright.cli import main
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
-from kernelwright.provision.home import contents
-from kernelwright.provision.home.in_use import using_installs
-from kernelwright.provision.home.room import Turns, prune_home
+from kernelwright.provision.home import Turns, home_space, installs, prune_home, using_installs
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.torch import full_install
 from kernelwright.reporting import reporting_to
@@ -47,7 +45,7 @@ def use(stand_in, env_with):
 
 
 def torches(home):
-    names = [each.name for each in contents.installs(home)]
+    names = [each.name for each in installs(home)]
     return sorted(name.split("-")[1] for name in names if name.startswith("torch-"))
 
 
@@ -84,7 +82,7 @@ def test_what_is_in_use_stays_and_the_excess_is_said(use, home):
         prune_home(home, 0)
         assert torches(home) == ["2.11", "2.12"]
     assert prune_home(home, 0) > 4 * MIB
-    assert contents.home_space(home).total < MIB / 10
+    assert home_space(home).total < MIB / 10
 
 
 def test_the_command_shows_and_prunes_only_what_is_ours(use, home, monkeypatch, capsys):

@@ -4,8 +4,7 @@ import random
 import pytest
 
 from kernelwright.errors import ConfigError
-from kernelwright.provision.lock_file import Lock, read_lock
-from kernelwright.provision.pins import LOCK_NAME, CondaPackage, PythonPackage
+from kernelwright.provision.pins import LOCK_NAME, CondaPackage, Lock, PythonPackage, read_lock
 
 LOCK = Lock(
     "linux-64",

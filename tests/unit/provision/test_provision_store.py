@@ -4,7 +4,7 @@ import pytest
 
 from kernelwright.errors import ProvisionError
 from kernelwright.files import write_atomically
-from kernelwright.provision.home.contents import INSTALL
+from kernelwright.provision.home import INSTALL
 from kernelwright.provision.install_dir import InstallDir
 
 

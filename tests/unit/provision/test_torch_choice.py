@@ -12,7 +12,7 @@ from kernelwright.matrix.torch_builds import known_versions
 from kernelwright.project.companions import project_of
 from kernelwright.project.own_torch import own_torch_range
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
-from kernelwright.provision.lock_file import Lock
+from kernelwright.provision.pins import Lock
 from kernelwright.versions import FreeThreaded, Release, parse_python
 
 NEWEST = str(known_versions()[-1])

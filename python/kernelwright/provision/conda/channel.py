@@ -13,7 +13,7 @@ from kernelwright import process
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
-from kernelwright.provision.home.in_use import using_downloads
+from kernelwright.provision.home import using_downloads
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, CondaPackage, Pins, Prefixes
 from kernelwright.versions import Release
@@ -23,7 +23,6 @@ _TIMEOUT_VARIABLE = "KERNELWRIGHT_CONDA_TIMEOUT"
 _DEFAULT_TIMEOUT_SECONDS = 120
 #: The kernel of AlmaLinux 8, on which manylinux_2_28 is based.
 _OLDEST_KERNEL = "4.18"
-_SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 
 
 #: Gives the packages that meet these specs, for this folder of an install.
@@ -34,17 +33,6 @@ class UnavailableError(ProvisionError):
     """The channel answered, but has no packages that fit."""
 
     code = "no-fitting-package"
-
-
-def subdir() -> str:
-    """Return this machine's platform, as conda names it."""
-    if sys.platform != "linux" or platform.machine() not in _SUBDIRS:
-        raise ProvisionError(
-            f"There are no toolchains to install for {sys.platform} on {platform.machine()}.",
-            "Build on Linux, on x86-64 or aarch64.",
-            code="unsupported-machine",
-        )
-    return _SUBDIRS[platform.machine()]
 
 
 class CondaInstall(NamedTuple):

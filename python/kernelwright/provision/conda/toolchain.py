@@ -1,22 +1,27 @@
-"""A CUDA toolkit from conda-forge, and a GCC whose output runs on every manylinux_2_28 system."""
+"""A CUDA toolkit, a CPython, and a GCC whose output runs on every manylinux_2_28 system."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.data import table
 from kernelwright.environment import Environment
+from kernelwright.errors import KernelwrightError
 from kernelwright.files import is_plain, link, write_atomically
-from kernelwright.provision.conda.channel import CondaInstall, Fetch, UnavailableError, subdir
-from kernelwright.provision.pins import UNLOCKED, CondaPackage, Pins, Prefixes
+from kernelwright.provision.conda.channel import CondaInstall, Fetch, UnavailableError
+from kernelwright.provision.pins import UNLOCKED, CondaPackage, Pins, Prefixes, subdir
 from kernelwright.reporting import say
 from kernelwright.toolchain.host import HostCompiler
-from kernelwright.toolchain.toolkit import Toolkit, toolkit_at
-from kernelwright.versions import Release
+from kernelwright.toolchain.python import describe
+from kernelwright.toolchain.toolkit import Toolkit, is_program, toolkit_at
+from kernelwright.versions import Release, abi_tag
 
 
 class Toolchain(NamedTuple):
@@ -158,3 +163,70 @@ def _link_plain_names(prefix: Path) -> None:
             write_atomically(place, script, executable=True)
         else:
             link(place, f"../bin/{program}")
+
+
+def provision_interpreter(python: Release, env: Environment, pins: Pins) -> Path:
+    """Return an interpreter of this version, installing one if need be."""
+    # An installed one would bring its own headers and compiler flags into a locked build.
+    if not pins.is_locked and (installed := find_interpreter(python, env)):
+        return installed
+    install = interpreter_install(python)
+    prefix, _ = install.ensure(env, pins)
+    return prefix / install.essential
+
+
+def repair_interpreter(python: Release, env: Environment, pins: Pins) -> None:
+    """Install our own Python again if it is half deleted, as environments may rest on it."""
+    install = interpreter_install(python)
+    if install.directory(env, pins).folder.exists():
+        install.ensure(env, pins)
+
+
+def interpreter_install(python: Release) -> CondaInstall:
+    """Describe the install of conda-forge's build of this Python."""
+    number = Release(*python)
+    abi = f"python_abi {number}.* *_{abi_tag(python)}"
+    return CondaInstall(
+        Path("pythons", f"cpython-{python}"),
+        [subdir()],
+        f"Python {python} from conda-forge",
+        f"bin/python{python}",
+        lambda fetch: {"": fetch([f"python={number}", abi], "")},
+    )
+
+
+def find_interpreter(python: Release, env: Environment) -> Path | None:
+    """Return an installed Python that can build extensions. Each candidate is started once."""
+    programs = filter(is_program, _candidates(python, env))
+    return next(filter(None, (_usable(program, python, env) for program in programs)), None)
+
+
+def _candidates(python: Release, env: Environment) -> Iterator[Path]:
+    name = f"python{python}"
+    yield Path(sys.base_prefix, "bin", name)
+    home = Path(env.get("HOME") or os.path.expanduser("~"))
+    pyenv = Path(env.get("PYENV_ROOT") or home / ".pyenv", "versions")
+    managed = Path(env.get("UV_PYTHON_INSTALL_DIR") or home / ".local/share/uv/python")
+    for collection in (pyenv, managed):
+        yield from sorted(collection.glob(f"*/bin/{name}"), reverse=True)
+    for folder in filter(None, (env.get("PATH") or "").split(os.pathsep)):
+        yield Path(folder, name)
+
+
+def _usable(program: Path, python: Release, env: Environment) -> Path | None:
+    """Return the interpreter behind `program`, which may be a shim or a venv's, if it fits."""
+    try:
+        found = describe(program, env, isolated=True)
+    except KernelwrightError:
+        return None
+    is_usual = found.implementation == "cpython" and not found.is_debug_build
+    fits = is_usual and found.release == python and _has_whole_headers(found.include_dir)
+    return found.base_python if fits else None
+
+
+def _has_whole_headers(include: Path) -> bool:
+    config = include / "pyconfig.h"
+    if not (config.is_file() and (include / "Python.h").is_file()):
+        return False
+    # Debian's only forwards to a file in /usr/include, where a compiler with a sysroot never looks.
+    return b"-linux-gnu/python" not in config.read_bytes()

@@ -17,9 +17,8 @@ from kernelwright.config.values import LATEST, NIGHTLY, is_one_torch
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, ProvisionError
 from kernelwright.matrix import torch_builds
-from kernelwright.matrix.targets import Pair, complete, usual_torch
-from kernelwright.provision.lock_file import active_lock, locked_torches
-from kernelwright.provision.pins import LOCK_NAME
+from kernelwright.matrix.torch_builds import Pair, complete, usual_torch
+from kernelwright.provision.pins import LOCK_NAME, active_lock, locked_torches
 from kernelwright.provision.python_packages.uv import NoSuchWheelError
 from kernelwright.provision.python_packages.wheel_parts import Located, locate
 from kernelwright.versions import Release, known_torches

@@ -11,10 +11,9 @@ from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
 from kernelwright.files import read_json, write_json
-from kernelwright.provision.conda import channel
-from kernelwright.provision.conda.interpreter import provision_interpreter
+from kernelwright.provision.conda.toolchain import provision_interpreter
 from kernelwright.provision.install_dir import InstallDir
-from kernelwright.provision.pins import UNLOCKED, Pins, PythonPackage
+from kernelwright.provision.pins import UNLOCKED, Pins, PythonPackage, subdir
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import clean_variables, torch_access
 from kernelwright.provision.python_packages.wheel_parts import locate
@@ -57,7 +56,7 @@ def source_identity(source: TorchSource) -> list[str]:
         message = f"The torch wheel {source.wheel} does not exist."
         raise InputError(message, "Correct its path.", code="no-torch")
     stamp = str(stamp_of(source.wheel)) if source.wheel else ""  # A hash would cost seconds.
-    return [channel.subdir(), requirement_of(source), source.index or "", stamp]
+    return [subdir(), requirement_of(source), source.index or "", stamp]
 
 
 def installed_torch(python: Release, source: TorchSource, env: Environment) -> TorchInstall | None:

@@ -1,0 +1,341 @@
+"""What lies in KERNELWRIGHT_HOME, which of it is in use, and keeping it within its size.
+
+Whoever uses an install holds a shared lock on it. Only what is idle and provably ours is removed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+from pathlib import Path
+from typing import NamedTuple
+
+from kernelwright.cell import Cell
+from kernelwright.environment import Environment
+from kernelwright.files import locked
+from kernelwright.ownership import FolderKind, ForeignFilesError, remove_recognised
+from kernelwright.reporting import say
+from kernelwright.text import size_text
+
+#: The file that is written last, and so marks an install as finished.
+INSTALL_MARKER = "kernelwright-install.json"
+#: The folders that hold installs. Environments rest on the others, so they are removed first.
+INSTALL_PLACES = ("envs", "toolchains", "pythons")
+
+_INSTALL_NAME = re.compile(r".+-[0-9a-f]{10}")
+_CONDA_LIST_NAME = re.compile(r"[0-9a-f]{8}\.[\w.-]+|shards-v\d+")
+_BLOCK_BYTES = 512
+
+INSTALL = FolderKind(
+    "place to install in",
+    recognise=lambda folder: (folder / INSTALL_MARKER).is_file(),
+    marker_beside=True,
+)
+UV_CACHE = FolderKind("cache for uv", marker_beside=True)
+CONDA_PACKAGE = FolderKind(
+    "conda package", recognise=lambda folder: (folder / "info/index.json").is_file()
+)
+CONDA_LISTS = FolderKind(
+    "list of conda packages",
+    recognise=lambda folder: all(map(_CONDA_LIST_NAME.fullmatch, os.listdir(folder))),
+)
+#: The names of the files in which torch's exported symbols are kept.
+EXPORTS_NAME = re.compile(r"\d+\.\d+-[0-9a-f]{10}\.json\.gz|admitted-[0-9a-f]{16}\.json")
+
+
+class Space(NamedTuple):
+    """Bytes on disk. A file with several hard links counts once."""
+
+    total: int
+    #: The part that has no link elsewhere, and which deleting would therefore free.
+    own: int
+
+
+def installs(home: Path) -> list[Path]:
+    """Return the installs in the order of removal: environments first, and by last use."""
+    found = [
+        folder
+        for place in INSTALL_PLACES
+        for folder in (home / place).glob("*")
+        if _INSTALL_NAME.fullmatch(folder.name) and not folder.is_symlink() and INSTALL.owns(folder)
+    ]
+    return sorted(found, key=lambda folder: (folder.parent.name != "envs", last_used(folder)))
+
+
+def download_folders(home: Path) -> list[Path]:
+    return [home / "downloads", home / "torch-exports"]
+
+
+def uv_cache_of(home: Path) -> Path:
+    return home / "downloads/uv"
+
+
+def home_space(home: Path) -> Space:
+    """Measure all that the home's cap covers. The compile cache has a cap of its own."""
+    return space_of([*installs(home), *download_folders(home)])
+
+
+def space_of(folders: Iterable[Path]) -> Space:
+    files, links_seen = {}, Counter[tuple[int, int]]()
+    for folder in folders:
+        for status in _files_below(folder):
+            files[status.st_dev, status.st_ino] = status
+            links_seen[status.st_dev, status.st_ino] += 1
+    total = own = 0
+    for identity, status in files.items():
+        total += status.st_blocks * _BLOCK_BYTES
+        if links_seen[identity] >= status.st_nlink:
+            own += status.st_blocks * _BLOCK_BYTES
+    return Space(total, own)
+
+
+def unlinked_downloads(home: Path) -> list[Path]:
+    """Return the unpacked packages that no install shares its files with.
+
+    Its largest file stands for a package, as uv joins equal files of different ones.
+    """
+    downloads, cache = home / "downloads", uv_cache_of(home)
+    links_inside = Counter(status.st_ino for status in _files_below(downloads))
+    unlinked = []
+    for package in (*downloads.glob("packages/*/"), *cache.glob("archive-v*/*")):
+        largest = max(_files_below(package), key=lambda status: status.st_size, default=None)
+        if largest is None or largest.st_nlink <= links_inside[largest.st_ino]:
+            unlinked.append(package)
+    return [*unlinked, *cache.glob(".tmp*")]
+
+
+def _files_below(top: Path) -> Iterator[os.stat_result]:
+    for folder, _, names in os.walk(top):
+        for name in names:
+            with contextlib.suppress(OSError):  # Another process may be removing it.
+                yield os.lstat(f"{folder}/{name}")
+
+
+#: The open lock file of each held folder. The default is for holds that last as long as we run.
+_holds: ContextVar[dict[Path, int]] = ContextVar("holds", default={})  # noqa: B039
+
+
+@contextlib.contextmanager
+def using_installs() -> Iterator[None]:
+    """Let go, at the end of the block, of every install that this thread took up within it."""
+    holds: dict[Path, int] = {}
+    token = _holds.set(holds)
+    try:
+        yield
+    finally:
+        _holds.reset(token)
+        for descriptor in holds.values():
+            _touch(descriptor)
+            os.close(descriptor)
+
+
+def hold(folder: Path) -> None:
+    """Mark the folder as in use, until `using_installs` ends or else until this process does."""
+    holds = _holds.get()
+    # Nobody can remove anything from a home that is read-only or has no locks.
+    with contextlib.suppress(OSError):
+        if folder not in holds:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            holds[folder] = os.open(use_lock_of(folder), os.O_RDONLY | os.O_CREAT, 0o666)
+        fcntl.flock(holds[folder], fcntl.LOCK_SH)
+        _touch(holds[folder])
+
+
+@contextlib.contextmanager
+def using_downloads(env: Environment) -> Iterator[None]:
+    """Keep the downloads during the block, as an installer links them only after unpacking."""
+    with using_installs():
+        if not env.read_only:
+            hold(env.home / "downloads")
+        yield
+
+
+@contextlib.contextmanager
+def unless_in_use(folder: Path) -> Iterator[bool]:
+    """Yield whether nobody holds the folder. If so, nobody can until the block ends."""
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(use_lock_of(folder).open("ab"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_free = True
+        except OSError:
+            is_free = False
+        yield is_free
+
+
+def last_used(folder: Path) -> float:
+    """Return when the folder was last held, or else when it was installed."""
+    for path in (use_lock_of(folder), folder):
+        with contextlib.suppress(OSError):
+            return path.stat().st_mtime
+    return 0
+
+
+def use_lock_of(folder: Path) -> Path:
+    return Path(f"{folder}.in-use")
+
+
+def _touch(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(descriptor)
+
+
+SIZE_VARIABLE = "KERNELWRIGHT_HOME_SIZE"
+
+#: An install may need another, as an environment needs its Python.
+_is_installing = ContextVar("is_installing", default=False)
+
+
+def home_cap(env: Environment) -> int | None:
+    return env.size(SIZE_VARIABLE)
+
+
+def uv_variables(env: Environment) -> dict[str, str]:
+    """Return the variables that keep uv's cache in a capped home, where it can be pruned."""
+    if env.read_only:
+        return {"UV_NO_CACHE": "1"}
+    if home_cap(env) is None:
+        return {}
+    cache = uv_cache_of(env.home)
+    UV_CACHE.claim(cache)
+    return {"UV_CACHE_DIR": str(cache), "UV_LINK_MODE": "hardlink"}
+
+
+@contextlib.contextmanager
+def room_for(folder: Path, env: Environment | None) -> Iterator[None]:
+    """Make room before the block installs `folder`, and again once its true size is known.
+
+    In a capped home, installs take turns, so that no two count on the same room.
+    """
+    cap = home_cap(env) if env else None
+    if env is None or cap is None or _is_installing.get():
+        yield
+        return
+    with locked(env.home / "room.lock"):
+        token = _is_installing.set(True)
+        try:
+            shrink(env.home, cap - _expected_size(folder, env.home))
+            yield
+            size = shrink(env.home, cap)
+        finally:
+            _is_installing.reset(token)
+    if size > cap:
+        say(f"{size_text(size)} are in use, which is more than {SIZE_VARIABLE}, {size_text(cap)}.")
+
+
+def prune_home(home: Path, cap: int) -> int:
+    """Shrink the home to `cap`, giving up even the lists of packages. Return the bytes freed."""
+    before = home_space(home)
+    if before.total <= cap:
+        return 0
+    if shrink(home, cap) > cap:
+        _remove_lists(home)
+    return max(0, before.own - home_space(home).own)
+
+
+def shrink(home: Path, size: int) -> int:
+    """Remove what nobody uses until the home is within `size`, and return its size then."""
+    if (total := home_space(home).total) <= size:
+        return total
+    _remove_unlinked_downloads(home)
+    total = home_space(home).total
+    for folder in installs(home):
+        if total > size and _remove_install(folder):
+            say(f"Removed {folder.name} to make room")
+            _remove_unlinked_downloads(home)
+            total = home_space(home).total
+    return total
+
+
+def _expected_size(folder: Path, home: Path) -> int:
+    """Guess an install's size: that of the largest of its kind, such as torch-* or cuda-*."""
+    kind = folder.name.partition("-")[0]
+    alike = [each for each in installs(home) if each.name.startswith(f"{kind}-")]
+    return max((space_of([each]).total for each in alike), default=0)
+
+
+def _remove_install(folder: Path) -> bool:
+    with unless_in_use(folder) as is_free, contextlib.suppress(OSError, ForeignFilesError):
+        if is_free:
+            # From here on it counts as unfinished, should the removal be interrupted.
+            INSTALL.claim(folder)
+            INSTALL.remove_inside(folder, folder / INSTALL_MARKER)
+            INSTALL.remove(folder)
+            return True
+    return False
+
+
+def _remove_unlinked_downloads(home: Path) -> None:
+    """Remove each unpacked package that no install links to. Its installer can fetch it again."""
+    uv_cache = uv_cache_of(home)
+    with locked(use_lock_of(home / "downloads")):
+        for package in unlinked_downloads(home):
+            with contextlib.suppress(OSError, ForeignFilesError):
+                if package.is_relative_to(uv_cache):
+                    UV_CACHE.remove_inside(uv_cache, package)
+                else:
+                    CONDA_PACKAGE.remove(package)
+        if UV_CACHE.owns(uv_cache):
+            # uv keeps a further link to each file, under the name of its content.
+            for file in uv_cache.glob("files-v*/**/*"):
+                remove_recognised(file, lambda path: path.lstat().st_nlink == 1)
+
+
+def _remove_lists(home: Path) -> None:
+    """Remove what is small but slow to get again: the indexes' lists, and torch's symbols."""
+    with locked(use_lock_of(home / "downloads")):
+        with contextlib.suppress(OSError, ForeignFilesError):
+            UV_CACHE.remove(uv_cache_of(home))
+        with contextlib.suppress(OSError, ForeignFilesError):
+            CONDA_LISTS.remove(home / "downloads/repodata")
+    for file in (home / "torch-exports").glob("*"):
+        remove_recognised(file, lambda path: bool(EXPORTS_NAME.fullmatch(path.name)))
+
+
+#: About what a torch environment takes, with its toolchain.
+_BYTES_PER_TORCH = 7 << 30
+
+
+class Turns:
+    """Lets cells run side by side only while a capped home has room for all that they use."""
+
+    def __init__(self, env: Environment) -> None:
+        cap = home_cap(env)
+        self._limit = None if cap is None else max(1, cap // _BYTES_PER_TORCH)
+        self._running: list[tuple[str, ...]] = []
+        self._changed = threading.Condition()
+
+    def in_order(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Put cells that share their installs next to each other, so that each is made once."""
+        if self._limit is None:
+            return list(cells)
+        needs = list(dict.fromkeys(map(_needs_of, cells)))
+        return sorted(cells, key=lambda cell: needs.index(_needs_of(cell)))
+
+    @contextlib.contextmanager
+    def of(self, cell: Cell) -> Iterator[None]:
+        """Wait for the cell's turn, and hold the installs that it uses until the block ends."""
+        needs = _needs_of(cell)
+        with self._changed:
+            self._changed.wait_for(lambda: self._admits(needs))
+            self._running.append(needs)
+        try:
+            with using_installs():
+                yield
+        finally:
+            with self._changed:
+                self._running.remove(needs)
+                self._changed.notify_all()
+
+    def _admits(self, needs: tuple[str, ...]) -> bool:
+        return self._limit is None or len({needs, *self._running}) <= self._limit
+
+
+def _needs_of(cell: Cell) -> tuple[str, ...]:
+    return str(cell.cuda), repr(cell.torch), str(cell.python)
