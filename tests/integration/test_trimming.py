@@ -341,7 +341,7 @@ class Program:
             (self._folder / name).write_text(text)
         whole = self._run("-E", "a.cpp").stdout
         for self.loose in (False, True):
-            trimmer = Trimmer(["library/"] if trim else [], system)
+            trimmer = Trimmer(["library/"] if trim else [], system, vendors=["/"])
             (self._folder / "a.ii").write_bytes(trimmer.trim(whole, loose=self.loose).text)
             done = self._run("a.ii", *flags)
             if done.returncode == 0:
@@ -555,6 +555,14 @@ INTERFERING = {
         "",
         COUNTER + "namespace n { template <class T> void hook(T) { (void)Site<T>::id; } }\n"
         "int main() { return count; }",
+    ),
+    "a member that is defined outside its template": (
+        "template <class T> void call(T t) { hook(t); }\n"
+        "struct A {};\ninline void unused() { call(A{}); }",
+        "",
+        "int count;\ntemplate <class T> struct Site { static int id; };\n"
+        "template <class T> int Site<T>::id(++count);\n"
+        "template <class T> void hook(T) { (void)Site<T>::id; }\nint main() { return count; }",
     ),
     "an overload of a C function": (
         "inline int unused() { return toupper('a'); }",

@@ -38,6 +38,8 @@ _FEW_MACROS = 20
 _TEMPLATE = re.compile(rb"\s*template\s*<\s*(>?)")
 _TYPE = re.compile(rb"\s*(?:typedef\s+)?(?:struct|class|union|enum)\s+(?:class\s+)?([\w:]+)\s*(@?)")
 _EMITTED = re.compile(rb"(?:\(\(|::)\s*_*(?:constructor|destructor|used)_*\s*[()\]]")
+#: A literal, an operator or a call, in the outline of what may be a parameter.
+_VALUE = re.compile(rb'^\s*\d|["+\-/%!|^~?{]|[\w@]\s*\(\)\s*$')
 _TESTS_SIZE = re.compile(
     rb"(?:decltype|requires|template)\s*[({<][^;{]{0,120}?sizeof\s*\(\s*\w+\s*\)\s*[,)>;]"
 )
@@ -263,5 +265,8 @@ def _registers(code: bytes, head: bytes) -> bool:
     if _EMITTED.search(code) or initialisers.has_initialised_member(code, head):
         return True
     shape = shape_of(code, head)
-    # With names in its parentheses, `T f(x);` is far more likely a function than a variable.
-    return shape.registers and (shape.kind is Kind.MEMBER or not shape.deciding_types)
+    if shape.deciding_types is None or shape.kind is Kind.MEMBER:
+        return shape.registers
+    # `T f(x);` is far more likely a function than a variable, unless `x` can only be a value.
+    parameters = statements.parameters_after(shape.names[0], undecorated(head)) or []
+    return any(_VALUE.search(each.partition(b"=")[0]) for each in parameters)

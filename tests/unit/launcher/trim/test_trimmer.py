@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from kernelwright.launcher.trim.interference import Interference
 from kernelwright.launcher.trim.statements import NotUnderstood
 from kernelwright.launcher.trim.trimmer import Trimmer
 
@@ -269,3 +270,16 @@ def test_exactly_the_closure_is_kept_verbatim_and_on_its_line(seed):
     for name, text in texts.items():
         line = library.count("\n", 0, library.index(text)) + 1
         assert (f'# {line} "/lib/c10/a.h"\n{text}' in trimmed) == (name in reached)
+
+
+@pytest.mark.parametrize("value", ["1", '"name"', "++count", "count++", "enrol<T>()", "name, 2"])
+def test_a_projects_variable_template_that_runs_code_stops_trimming(value):
+    with pytest.raises(Interference, match="template id runs code"):
+        trim("int gone(int);", f"template <class T> Entry id({value});")
+
+
+@pytest.mark.parametrize(
+    "parameters", ["T const& x", "T&&... rest", "T (&row)[3]", "T (*f)(int)", "T const& x = T()"]
+)
+def test_a_projects_function_template_does_not_stop_trimming(parameters):
+    assert "gone" not in trim("int gone(int);", f"template <class T> Entry make({parameters});")
