@@ -58,7 +58,7 @@ def assert_builds_a_portable_library(toolchain, folder):
     assert "GLIBCXX" in dict(needs)
     for family, version in needs:
         assert tuple(map(int, version.split("."))) <= MANYLINUX_2_28[family]
-    assert "sm_80" in run(toolkit.tool("cuobjdump"), "-lelf", library)
+    assert "sm_80" in run(toolkit.root / "bin/cuobjdump", "-lelf", library)
     call = "import ctypes, sys; print(ctypes.CDLL(sys.argv[1]).answer())"
     assert run(sys.executable, "-c", call, library) == "42\n"
 
@@ -136,7 +136,7 @@ def test_a_view_serves_host_sources_that_use_the_math_libraries(toolchain, torch
     folders = [f"-I{view.root}/include", f"-L{view.root}/lib64", f"-L{view.root}/lib64/stubs"]
     libraries = ["-lcudart", "-lcublas", "-lcuda", "-lcudadevrt"]
     run(*toolchain.host.cxx, "-shared", "-fPIC", "a.cpp", *folders, *libraries, cwd=tmp_path)
-    assert "release 13.0" in run(view.tool("cuobjdump"), "--version")
+    assert "release 13.0" in run(view.root / "bin/cuobjdump", "--version")
 
 
 def test_a_requirement_never_brings_a_second_torch(fresh_home, tmp_path):

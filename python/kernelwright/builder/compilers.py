@@ -1,4 +1,7 @@
-"""Choose a build's compilers among this machine's, or have them provisioned for a kernel."""
+"""Choose the compilers of every build: among this machine's, or provisioned ones.
+
+What provisions is imported late, as a project's setup.py may lack its dependencies.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,12 @@ import os
 import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.context import Compilers
-from kernelwright.cell import Backend
+from kernelwright.cell import Backend, Cell
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import digest, locked
@@ -23,23 +27,26 @@ from kernelwright.toolchain.torch import TorchInstall, import_path, installed_to
 from kernelwright.toolchain.view import toolkit_view
 from kernelwright.versions import Release
 
+if TYPE_CHECKING:
+    from kernelwright.provision.conda.toolchain import Toolchain
+    from kernelwright.provision.pins import Pins
+
 PROVISION_VARIABLE = "KERNELWRIGHT_PROVISION"
 
 # Kernels compile in threads, and before Python 3.12 two must not make first use of this at once.
 _PYTHON_INCLUDE = Path(sysconfig.get_path("include"))
 
 
-def installed_toolkit(
-    torch: TorchInstall | None,
-    site_dirs: Sequence[Path],
-    env: Environment,
-    wanted: Release | None = None,
-) -> Toolkit:
-    """Return this machine's toolkit that fits `torch` and the `wanted` release, and say why."""
-    choice = choose_toolkit(find_toolkits(env, site_dirs), torch, wanted)
-    for line in (f"Using {choice.toolkit}: {choice.reason}.", *choice.warnings):
-        say(line)
-    return choice.toolkit
+def cell_toolchain(
+    cell: Cell, torch: TorchInstall | None, site_dirs: Sequence[Path], env: Environment, pins: Pins
+) -> Toolchain:
+    """Return a cell's toolkit and host compiler. In system mode, they must fit `torch`."""
+    from kernelwright.provision.conda.toolchain import Toolchain, provision_toolchain
+
+    if cell.system:
+        toolkit = _installed_toolkit(torch, site_dirs, env, cell.cuda)
+        return Toolchain(toolkit, find_host_compiler(env), ())
+    return provision_toolchain(cell.cuda, env, pins)
 
 
 def installed_compilers(
@@ -56,11 +63,11 @@ def installed_compilers(
         rocm = _rocm(needed, env) if backend == "rocm" else None
         return in_this_python(host)._replace(rocm=rocm)
     try:
-        toolkit = installed_toolkit(installed_torch(), _nvidia_sites(), env)
+        toolkit = _installed_toolkit(installed_torch(), _nvidia_sites(), env)
     except ToolchainError:
         if needed:
             raise
-        toolkit = installed_toolkit(None, _nvidia_sites(), env)
+        toolkit = _installed_toolkit(None, _nvidia_sites(), env)
     return _with_shared_view(host, toolkit, env, probe=probe)
 
 
@@ -106,6 +113,21 @@ def in_this_python(
 ) -> Compilers:
     """Return these compilers with the torch and the headers of the running Python."""
     return Compilers(host, toolkit, view, installed_torch(), _PYTHON_INCLUDE)
+
+
+def _installed_toolkit(
+    torch: TorchInstall | None,
+    site_dirs: Sequence[Path],
+    env: Environment,
+    wanted: Release | None = None,
+) -> Toolkit:
+    """Return this machine's toolkit that fits `torch`. Unless a release is `wanted`, say why."""
+    choice = choose_toolkit(find_toolkits(env, site_dirs), torch, wanted)
+    if not wanted:
+        say(f"Using {choice.toolkit}: {choice.reason}.")
+    for warning in choice.warnings:
+        say(warning)
+    return choice.toolkit
 
 
 def _with_shared_view(

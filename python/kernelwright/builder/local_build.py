@@ -18,10 +18,7 @@ from kernelwright.builder.compilers import in_this_python
 from kernelwright.builder.context import BuildContext, Duties, Library
 from kernelwright.builder.diagnosis import compile_error, script_error
 from kernelwright.builder.hipify import hipified
-from kernelwright.builder.launcher_setup import (
-    jobs_at_once,
-    launcher_settings,
-)
+from kernelwright.builder.launcher_setup import jobs_at_once, launcher_settings
 from kernelwright.builder.make import MakeJob, run_make
 from kernelwright.config import Config
 from kernelwright.environment import Environment

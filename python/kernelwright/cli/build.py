@@ -63,8 +63,7 @@ def build(options: argparse.Namespace, env: Environment) -> int:
         run = Run(
             project, dist, env, force, options.report, watch=watch, advises_options=is_fetched
         )
-        outcomes = [(each.cell.id, *each[1:]) for each in run.build(matrix.cells)]
-        outcomes += [(*each, ()) for each in combine_in_dist(run, to_combine)]
+        outcomes = run.build(matrix.cells) + combine_in_dist(run, to_combine)
     status = 0
     for name, seconds, entry, error, unchanged, hints in outcomes:
         keep_row(dist, name, seconds, entry, unchanged, hints)

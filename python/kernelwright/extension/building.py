@@ -7,7 +7,6 @@ import shlex
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from kernelwright.arch.gfx import read_gfx
 from kernelwright.arch.sets import ArchSet
@@ -29,35 +28,21 @@ from kernelwright.extension.selection import Selector
 from kernelwright.extension.source_groups import Group
 from kernelwright.files import digest, replacing
 from kernelwright.reporting import say
-from kernelwright.toolchain.torch import TorchInstall, installed_torch
-
-
-class Destination(NamedTuple):
-    """Where a linked extension goes."""
-
-    file: Path
-    #: Its path in the wheel.
-    member: str
-
-
-class Built(NamedTuple):
-    """What `build_all` built."""
-
-    #: The extensions that were built. The others are not for this backend.
-    names: set[str]
-    #: Those that use torch, with the torch that they were compiled against.
-    torch_libraries: list[Library]
-    torch: TorchInstall | None
+from kernelwright.toolchain.torch import installed_torch
 
 
 def build_all(
     extensions: Sequence[Declared],
-    destination: Callable[[str], Destination],
+    file_of: Callable[[str], str],
+    member_of: Callable[[str], str],
     env: Environment,
     *,
     serial: bool,
-) -> Built:
-    """Build the extensions that are for this backend, and copy each to its destination."""
+) -> dict[str, Library | None]:
+    """Build the extensions that are for this backend, and return them by name.
+
+    A Makefile's has no Library. The functions give an extension's file, and its path in a wheel.
+    """
     project = Path.cwd()
     config = load_config(project)
     switches = Switches(env, config.env_prefix)
@@ -82,7 +67,7 @@ def build_all(
     def collect(outputs: dict[str, Path]) -> None:
         for name, linked in outputs.items():
             # A new file, as a running process may have the old one mapped.
-            with replacing(destination(name).file) as scratch:
+            with replacing(Path(file_of(name))) as scratch:
                 shutil.copy(linked, scratch)
 
     if libraries:
@@ -93,12 +78,8 @@ def build_all(
     for job in merged_jobs(each.job for each in made):
         build.make(job, collect, serial=serial)
     origins = {name: found.origin for name, found in selector.dependencies.items()}
-    build.record_limits(
-        libraries, lambda name: destination(name).member, selector.features, origins
-    )
-    names = {each.name for each in libraries} | {each.name for each in made}
-    torch_libraries = [each for each in libraries if each.kind == "torch"]
-    return Built(names, torch_libraries, build.context.compilers.torch)
+    build.record_limits(libraries, member_of, selector.features, origins)
+    return {each.name: each for each in libraries} | dict.fromkeys(each.name for each in made)
 
 
 def _machine_build(

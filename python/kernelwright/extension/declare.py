@@ -97,9 +97,7 @@ class Compiled(Declared):
         self.rdc, self.abi_version = rdc, abi_version
 
     def group(self) -> Group:
-        """Return the sources as they are now, since a setup.py may change them after declaring
-        them.
-        """
+        """Return the sources as they are now, since a setup.py may have changed them."""
         nested = {file for group in self._group.groups for file in group.all_files}
         nested -= set(self._group.files)
         files = tuple(file for file in _absolute(self.sources) if file not in nested)

@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 
@@ -18,7 +17,7 @@ from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.files import digest, locked, sha256_of
 from kernelwright.pipeline.dist import CombinedEntry
 from kernelwright.pipeline.finishing import NOT_LOADED, own_recipe
-from kernelwright.pipeline.run import Run
+from kernelwright.pipeline.run import Outcome, Run
 from kernelwright.pipeline.status import CellLog
 from kernelwright.project.combined_wheels import Combination
 from kernelwright.provision.home import using_installs
@@ -30,16 +29,7 @@ from kernelwright.verify.trial_load import trial_load
 from kernelwright.wheel.description import describe_wheel
 
 
-class Combined(NamedTuple):
-    id: str
-    seconds: float
-    #: Exactly one of these two is set.
-    entry: CombinedEntry | None
-    error: KernelwrightError | None
-    unchanged: bool = False
-
-
-def combine_in_dist(run: Run, combinations: Sequence[Combination]) -> list[Combined]:
+def combine_in_dist(run: Run, combinations: Sequence[Combination]) -> list[Outcome]:
     """Bring each combined wheel up to date whose cells are all there. The others must wait."""
     outcomes = []
     for combination in combinations:
@@ -48,10 +38,10 @@ def combine_in_dist(run: Run, combinations: Sequence[Combination]) -> list[Combi
         with locked(run.dist.log_of(combination.id, ".lock")):
             try:
                 if found := _bring_up_to_date(run, combination):
-                    seconds = time.monotonic() - started
-                    outcomes.append(Combined(combination.id, seconds, found[0], None, found[1]))
+                    (entry, unchanged), seconds = found, time.monotonic() - started
+                    outcomes.append(Outcome(combination.id, seconds, entry, None, unchanged))
             except KernelwrightError as error:
-                outcomes.append(Combined(combination.id, time.monotonic() - started, None, error))
+                outcomes.append(Outcome(combination.id, time.monotonic() - started, None, error))
     return outcomes
 
 

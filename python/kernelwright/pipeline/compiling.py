@@ -60,12 +60,17 @@ def require_success(
     built: Path | None, output: Sequence[str], is_own: Callable[[str], bool], space: Workspace
 ) -> Path:
     """Return what was built, or raise why nothing was or why a source that `is_own` failed."""
-    failures = _lasting_failures(space.journal)
+    # A failure doesn't count if the project repeated the compile with success.
+    last = {(*each.sources, each.output): each for each in space.journal.events(Compile)}
+    failures = [event for event in last.values() if event.status]
     of_project = [
         each for each in failures if any(map(is_own, map(os.path.normpath, each.sources)))
     ]
     if built is None:
-        raise _with_submodules(_cause(output, failures, of_project, space), space.project)
+        cause, notes = _cause(output, failures, of_project, space), submodule_notes(space.project)
+        if notes and cause.code in ("missing-header", "missing-source"):
+            raise BuildError(cause.message, notes[0], code=cause.code)
+        raise cause
     if of_project:
         error = compile_error(of_project[0], str(space.project), space.journal)
         message = f"setup.py went on although {error.message}"
@@ -93,20 +98,6 @@ def require_compiled_here(wheel: Path, journal: Journal, config: Config) -> None
             "meant to ship as it is, list it under `prebuilt`.",
             code="foreign-binary",
         )
-
-
-def _with_submodules(error: KernelwrightError, project: Path) -> KernelwrightError:
-    """Return the error. If a file was missing and a submodule is empty, that becomes the advice."""
-    notes = submodule_notes(project)
-    if notes and error.code in ("missing-header", "missing-source"):
-        return BuildError(error.message, notes[0], code=error.code)
-    return error
-
-
-def _lasting_failures(journal: Journal) -> list[Compile]:
-    """Return the failed compiles that the project did not repeat successfully."""
-    last = {(*each.sources, each.output): each for each in journal.events(Compile)}
-    return [event for event in last.values() if event.status]
 
 
 def _cause(

@@ -20,14 +20,13 @@ from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.files import digest, write_atomically
 from kernelwright.launcher.cache.store import Store
-from kernelwright.launcher.events import KeptArchFlags, Link, SpecificArchs
+from kernelwright.launcher.events import Declarations, KeptArchFlags, Link, SpecificArchs
 from kernelwright.pipeline.status import CellLog
 from kernelwright.pipeline.tools import Tools
 from kernelwright.pipeline.workspace import Workspace
-from kernelwright.project.declared import declared_in
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
 from kernelwright.provision.torch.parts import FULL_TORCH, TorchFinder, exports_of
-from kernelwright.record import BuildRecord, RequiredLibrary
+from kernelwright.record import BuildRecord, RequiredLibrary, SourceArchs
 from kernelwright.reporting import reporting_to
 from kernelwright.stamps import stamps_of
 from kernelwright.verify.inventory import kernel_digests
@@ -232,7 +231,12 @@ def _library_folders(space: Workspace, tools: Tools) -> list[Path]:
 def _record(cell: Cell, project: Project, tools: Tools, space: Workspace) -> BuildRecord:
     toolkit, host, _ = tools.toolchain
     floor = project.binding.stable_abi or cell.torch.release
-    declared = declared_in(space.journal)
+    features, dependencies, objects = {}, {}, {}
+    for declared in space.journal.events(Declarations):  # Only our own build_ext writes these.
+        features.update(declared.features)
+        dependencies.update(declared.dependencies)
+        for each in declared.source_archs:
+            objects[each["member"], each["source"], each["archs"]] = Path(each["object"])
     specific = " ".join(event.archs for event in space.journal.events(SpecificArchs))
     return BuildRecord(
         cell=cell.id,
@@ -249,11 +253,10 @@ def _record(cell: Cell, project: Project, tools: Tools, space: Workspace) -> Bui
         backend=cell.backend,
         kernelwright=kernelwright.__version__,
         notes=space.journal.notes(),
-        features=declared.features,
-        dependencies=declared.dependencies,
+        features=features,
+        dependencies=dependencies,
         source_archs=[
-            dataclasses.replace(source, kernels=kernel_digests(compiled))
-            for source, compiled in declared.objects.items()
+            SourceArchs(*source, kernels=kernel_digests(file)) for source, file in objects.items()
         ],
         prebuilt=list(project.config.prebuilt),
         external_libraries=list(project.config.external_libraries),

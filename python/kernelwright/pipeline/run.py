@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -42,13 +42,12 @@ from kernelwright.toolchain.host import probe_compile
 
 #: What a cell's setup.py holds, with torch imported, while its compilers run.
 _BYTES_PER_CELL = 3 << 30
-_NOTABLY_MANY_FILES = 10_000
 
 
 class Outcome(NamedTuple):
-    """How the build of one cell ended."""
+    """How the build of one cell, or of one combined wheel, ended."""
 
-    cell: Cell
+    id: str
     seconds: float
     #: Exactly one of these two is set.
     entry: Entry | None
@@ -85,38 +84,32 @@ class Run:
         by_root = {each.root: each for each in projects.values()}
         snapshots = {root: self._snapshot(each) for root, each in by_root.items()}
         self.dist.note_sources(self._fingerprints(snapshots))
-        bulk = [name for each in snapshots.values() for name in each.bulk]
-        if len(bulk) >= _NOTABLY_MANY_FILES:
-            places = some_of(name.partition("/")[0] for name in bulk)
-            say(f"Builds would start sooner without the {len(bulk):,} untracked files in {places}.")
         at_once = max(
             1, min(limits.cores, 2 + limits.cores // 4, limits.memory_bytes // _BYTES_PER_CELL)
         )
         interrupted = threading.Event()
 
-        def build_one(cell: Cell) -> Outcome | None:
+        def build_one(cell: Cell) -> Outcome:
             project = projects[cell.id]
             with turns.of(cell):
                 if interrupted.is_set():
-                    return None
+                    raise CancelledError  # Nobody waits for it any more.
                 return self._outcome(cell, project, snapshots[project.root])
 
-        outcomes = []
+        outcomes = {}
         with contextlib.ExitStack() as cleanup, ThreadPoolExecutor(at_once) as pool:
             for root, each in snapshots.items():
                 snapshots[root] = cleanup.enter_context(each.frozen_in(self.env.cache_dir / "work"))
             try:
-                for outcome in filter(
-                    None, pool.map(reporting_here(build_one), turns.in_order(cells))
-                ):
+                for outcome in pool.map(reporting_here(build_one), turns.in_order(cells)):
                     # Ctrl-C can make a cell fail, but it reaches this thread before the failure.
                     if outcome.error:
-                        self.dist.note_failure(outcome.cell.id)
-                    outcomes.append(outcome)
+                        self.dist.note_failure(outcome.id)
+                    outcomes[outcome.id] = outcome
             finally:
                 interrupted.set()
         prune_if_due(self.env)
-        return sorted(outcomes, key=lambda outcome: cells.index(outcome.cell))
+        return [outcomes[cell.id] for cell in cells]
 
     def _fingerprints(self, read: dict[Path, Snapshot]) -> dict[str, str]:
         """The fingerprint of the project, and of each companion that this or an earlier run had."""
@@ -178,8 +171,7 @@ class Run:
         """Build one cell, and turn any failure into its outcome."""
         started = time.monotonic()
         verbose = bool(self.env.switch("KERNELWRIGHT_VERBOSE"))
-        log_file = self.dist.log_of(cell.id)
-        log = CellLog(cell.id, log_file, verbose, is_live=self.watch is not None)
+        log = CellLog(cell.id, self.dist.log_of(cell.id), verbose, is_live=self.watch is not None)
         log.advises_options = self.advises_options
         try:
             with (
@@ -187,7 +179,7 @@ class Run:
                 self.watch(log.progress) if self.watch else repeating(log.give_sign_of_life, 1),
             ):
                 entry, unchanged = self._build_cell(cell, project, snapshot, log)
-            return Outcome(cell, time.monotonic() - started, entry, None, unchanged, log.hints)
+            return Outcome(cell.id, time.monotonic() - started, entry, None, unchanged, log.hints)
         except KernelwrightError as error:
             failure = error
         except Exception as error:
@@ -197,7 +189,7 @@ class Run:
             failure.advice = with_set_options(failure.advice)
         log.detail(failure.report())
         say(f"[{cell.id}] Failed")
-        return Outcome(cell, time.monotonic() - started, None, failure)
+        return Outcome(cell.id, time.monotonic() - started, None, failure)
 
     def _build_cell(
         self, cell: Cell, project: Project, snapshot: Snapshot, log: CellLog

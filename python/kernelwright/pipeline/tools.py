@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.builder.compilers import cell_toolchain
 from kernelwright.builder.context import TO_INSTALL, TO_SHIP, Duties
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
 from kernelwright.project.own_torch import headers_suffice
 from kernelwright.project.planning import Project
-from kernelwright.provision.conda.toolchain import Toolchain, provision_toolchain
+from kernelwright.provision.conda.toolchain import Toolchain
 from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_env import (
     PythonEnv,
@@ -21,10 +22,8 @@ from kernelwright.provision.python_env import (
     python_env_around,
 )
 from kernelwright.provision.torch.full_install import check_cuda
-from kernelwright.reporting import say
-from kernelwright.toolchain.host import find_host_compiler
 from kernelwright.toolchain.python import Python
-from kernelwright.toolchain.toolkit import arch_support, choose_toolkit, find_toolkits
+from kernelwright.toolchain.toolkit import arch_support
 from kernelwright.toolchain.torch import TorchInstall
 
 #: torch's headers include those of these libraries, which our toolkits leave to NVIDIA's wheels.
@@ -56,9 +55,9 @@ def tools_for(
     """Find or install a cell's tools. To build `project`, torch's headers may be enough."""
     if cell.system:
         python = current_python_env(env)
-        toolchain = _installed_toolchain(cell, python.torch, python.site_dirs, env)
+        toolchain = cell_toolchain(cell, python.torch, python.site_dirs, env, pins)
     else:
-        toolchain = provision_toolchain(cell.cuda, env, pins)
+        toolchain = cell_toolchain(cell, None, (), env, pins)
         if cell.archs:
             # This fails before gigabytes of torch are fetched.
             arch_support(toolchain.toolkit, env).require(cell.archs, f"The archs of {cell.id}")
@@ -75,22 +74,11 @@ def tools_for_target(
 ) -> Tools:
     """Find or install the tools that build for a user's own Python, which is not changed."""
     assert target.torch is not None
-    if cell.system:
-        toolchain = _installed_toolchain(cell, target.torch, target.import_dirs, env)
-    else:
+    if not cell.system:
         check_cuda(target.torch, cell.cuda)
-        toolchain = provision_toolchain(cell.cuda, env)
         # A torch from conda, or one built from source, came without NVIDIA's wheels.
         if not any(any(each.glob("nvidia/*/include/cusparse.h")) for each in target.import_dirs):
             requirements = [*requirements, f"{_CUDA_LIBRARIES}=={cell.cuda}.*"]
+    toolchain = cell_toolchain(cell, target.torch, target.import_dirs, env, UNLOCKED)
     python = python_env_around(target, requirements, env, system=cell.system)
     return Tools(toolchain, python, provision_wheel_tools(env, UNLOCKED), TO_INSTALL)
-
-
-def _installed_toolchain(
-    cell: Cell, torch: TorchInstall | None, site_dirs: Sequence[Path], env: Environment
-) -> Toolchain:
-    choice = choose_toolkit(find_toolkits(env, site_dirs), torch, cell.cuda)
-    for warning in choice.warnings:
-        say(warning)
-    return Toolchain(choice.toolkit, find_host_compiler(env), ())

@@ -9,11 +9,8 @@ from typing import NamedTuple
 
 from kernelwright.cell import TorchAbi
 from kernelwright.config import Config, read_toml, values
-from kernelwright.launcher.events import Declarations
-from kernelwright.launcher.journal import Journal
 from kernelwright.matrix.expansion import Binding
 from kernelwright.project.setup_script import read_setup_script
-from kernelwright.record import SourceArchs
 from kernelwright.versions import Release
 
 _OURSELVES = re.compile(r"\s*kernelwright(?![\w.-])", re.IGNORECASE)
@@ -62,30 +59,6 @@ def packages_to_compile_with(project: Path, config: Config) -> list[str]:
         return ["torch"]
     kinds = {call.kind for call in _extension_calls(project / "setup.py")}
     return ["pybind11"] if "Pybind11Extension" in kinds else []
-
-
-class Declared(NamedTuple):
-    """What our own build_ext switched on, found and limited, in one cell."""
-
-    features: dict[str, bool]
-    dependencies: dict[str, str]
-    #: Each arch-limited source with its compiled object, which lasts as long as the workspace.
-    objects: dict[SourceArchs, Path]
-
-
-def declared_in(journal: Journal) -> Declared:
-    """Collect what our build_ext wrote into a cell's journal."""
-    events = journal.events(Declarations)
-    objects = {
-        SourceArchs(each["member"], each["source"], each["archs"]): Path(each["object"])
-        for event in events
-        for each in event.source_archs
-    }
-    return Declared(
-        {name: is_on for event in events for name, is_on in event.features.items()},
-        {name: place for event in events for name, place in event.dependencies.items()},
-        objects,
-    )
 
 
 def build_requirements(project: Path, config: Config) -> list[str]:

@@ -105,9 +105,9 @@ class Steps:
             for batch in torch_by_torch(cells):
                 finished = run.build(batch)
                 entries = run.dist.entries()  # a later cell may have replaced a shared abi3 wheel
-                for outcome in finished:
+                for cell, outcome in zip(batch, finished, strict=True):
                     if outcome.entry:
-                        self._keep(outcome.cell, entries[outcome.cell.id], run, source)
+                        self._keep(cell, entries[cell.id], run, source)
                 outcomes += finished
         _require_success(outcomes, run.dist, _SDIST_ADVICE)
 
@@ -322,7 +322,7 @@ def torch_by_torch(cells: Sequence[Cell]) -> list[list[Cell]]:
 
 def _require_success(outcomes: Sequence[Outcome], dist: Dist, advice: str = "") -> None:
     """Raise one error for all cells that failed, with the status and code of the gravest."""
-    errors = {each.cell.id: each.error for each in outcomes if each.error}
+    errors = {each.id: each.error for each in outcomes if each.error}
     if errors:
         texts = [f"{name}: {each}\nFull log: {dist.log_of(name)}" for name, each in errors.items()]
         gravest = max(errors.values(), key=lambda each: each.exit_status)

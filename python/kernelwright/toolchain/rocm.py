@@ -31,10 +31,6 @@ class RocmSdk(NamedTuple):
         return f"ROCm {self.release} at {self.root} (from {self.origin})"
 
     @property
-    def hipcc(self) -> Path:
-        return self.root / "bin/hipcc"
-
-    @property
     def include_dirs(self) -> tuple[Path, ...]:
         """The SDK's header folders.
 

@@ -48,13 +48,6 @@ class Toolkit:
     def bin_dirs(self) -> tuple[Path, ...]:
         return tuple(dict.fromkeys((self.root / "bin", self.nvcc.parent)))
 
-    def tool(self, name: str) -> Path | None:
-        """Return the path of one of this toolkit's programs, such as cuobjdump, or None."""
-        if name == "nvcc":
-            return self.nvcc
-        programs = (folder / name for folder in self.bin_dirs)
-        return next((program for program in programs if is_program(program)), None)
-
 
 def target_names() -> tuple[str, ...]:
     """Return the names that a toolkit may give this machine's folder under targets/."""

@@ -128,7 +128,7 @@ def test_images_that_no_gpu_would_load_are_reported(said, shop, cuda_library):
 def test_bytes_are_those_that_cuobjdump_extracts_and_a_budget_names_them(said, shop, mixed):
     folder = shop.path("x").parent
     process.capture(
-        [shop.toolchain.toolkit.tool("cuobjdump"), "-xelf", "all", mixed], env={}, cwd=folder
+        [shop.toolchain.toolkit.root / "bin/cuobjdump", "-xelf", "all", mixed], env={}, cwd=folder
     )
     sizes = verify(mixed).sizes
     (cubin,) = folder.glob("*.sm_80.cubin")

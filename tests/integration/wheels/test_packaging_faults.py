@@ -74,7 +74,7 @@ def test_fatbins_are_read_as_cuobjdump_reads_them(request, shop, name, wanted, f
     built = own.cuda(code + "__device__ __noinline__ int no_kernel() { return 1; }", wanted, *flags)
     (fatbin,) = read_fatbins(built)
     assert fatbin.archs == archs(wanted)
-    cuobjdump = own.toolchain.toolkit.tool("cuobjdump")
+    cuobjdump = own.toolchain.toolkit.root / "bin/cuobjdump"
     listed = re.findall(r"Fatbin (elf|ptx) code:.*?arch = (\w+)", own.run(cuobjdump, built), re.S)
     assert [(image.kind.replace("sass", "elf"), image.arch) for image in fatbin.images] == [
         (kind, Arch.from_nvcc(arch)) for kind, arch in listed
