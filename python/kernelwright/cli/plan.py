@@ -76,8 +76,8 @@ def doctor(options: argparse.Namespace, env: Environment) -> int:
 
 
 def plan(options: argparse.Namespace, env: Environment) -> None:
-    from kernelwright.project.companions import project_of
     from kernelwright.project.own_torch import headers_suffice
+    from kernelwright.project.planning import project_of
     from kernelwright.provision.downloads import missing_downloads
     from kernelwright.provision.pins import active_lock, pins_for
 

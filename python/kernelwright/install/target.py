@@ -20,9 +20,8 @@ from kernelwright.files import digest
 from kernelwright.pipeline.dist import Dist
 from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.tools import Tools, tools_for_target
-from kernelwright.project.companions import project_of
 from kernelwright.project.declared import build_requirements
-from kernelwright.project.planning import Project
+from kernelwright.project.planning import Project, project_of
 from kernelwright.toolchain.python import Python, describe
 from kernelwright.toolchain.toolkit import arch_support, choose_toolkit, find_toolkits, is_program
 from kernelwright.toolchain.torch import TorchInstall

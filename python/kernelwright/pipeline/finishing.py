@@ -231,7 +231,9 @@ def _library_folders(space: Workspace, tools: Tools) -> list[Path]:
 def _record(cell: Cell, project: Project, tools: Tools, space: Workspace) -> BuildRecord:
     toolkit, host, _ = tools.toolchain
     floor = project.binding.stable_abi or cell.torch.release
-    features, dependencies, objects = {}, {}, {}
+    features: dict[str, bool] = {}
+    dependencies: dict[str, str] = {}
+    objects = {}
     for declared in space.journal.events(Declarations):  # Only our own build_ext writes these.
         features.update(declared.features)
         dependencies.update(declared.dependencies)

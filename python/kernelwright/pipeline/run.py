@@ -31,9 +31,8 @@ from kernelwright.pipeline.tools import Tools, tools_for
 from kernelwright.pipeline.workspace import Workspace, left_out, workspace
 from kernelwright.project.checkout.file_use import noting_use
 from kernelwright.project.checkout.snapshot import Snapshot
-from kernelwright.project.companions import project_of, snapshot_of
 from kernelwright.project.declared import build_requirements
-from kernelwright.project.planning import Project
+from kernelwright.project.planning import Project, project_of, snapshot_of
 from kernelwright.provision.home import Turns
 from kernelwright.provision.pins import active_lock, pins_for
 from kernelwright.reporting import reporting_here, reporting_to, say

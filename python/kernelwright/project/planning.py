@@ -1,4 +1,4 @@
-"""Read a project and plan its cells. Nothing is downloaded or written."""
+"""Read a project, plan its cells, and find what each is built from. Nothing is written."""
 
 from __future__ import annotations
 
@@ -20,9 +20,18 @@ from kernelwright.config.values import is_one_torch
 from kernelwright.devices import device_finder
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, InputError, KernelwrightError, did_you_mean
-from kernelwright.matrix.expansion import Axes, Binding, Dropped, Matrix, configured_archs, expand
+from kernelwright.matrix.expansion import (
+    Axes,
+    Binding,
+    Dropped,
+    Matrix,
+    configured_archs,
+    expand,
+    settings_of,
+)
 from kernelwright.matrix.torch_builds import DEFAULT_TARGET, Pair, complete, is_selected
-from kernelwright.project.companion_settings import inherit, settings_for_cells
+from kernelwright.project.checkout.snapshot import Snapshot, take_snapshot
+from kernelwright.project.companion_settings import Companion, inherit, settings_for_cells
 from kernelwright.project.declared import binding_of
 from kernelwright.project.own_torch import own_torch_range
 from kernelwright.provision.torch.choice import TorchAxis
@@ -79,6 +88,31 @@ class CompanionCell(Cell):
     @property
     def tags(self) -> list[str]:
         return [*super().tags, re.sub(r"[^A-Za-z0-9.]+", "-", self.folder).strip("-.")]
+
+
+def project_of(cell: Cell, project: Project) -> Project:
+    """Return the project that a cell of `project`'s matrix builds, with that cell's settings."""
+    if isinstance(cell, CompanionCell):
+        project = project.companion(cell.folder)
+    return dataclasses.replace(project, config=settings_of(cell, project.config, project.root))
+
+
+def snapshot_of(project: Project, out: Path, env: Environment) -> Snapshot:
+    """Return the files from which `project` is built, leaving out the output folder `out`.
+
+    A kernel-cache project holds kernels of another project, its runtime. If it lies inside that
+    one, the snapshot covers the runtime too, as that is where the kernels' sources are.
+    """
+    own = take_snapshot(project.root, project.config.copy, out, env)
+    if project.config.kernel_cache is None:
+        return own
+    config = project.config
+    runtime = Companion.at(project.root, config, Environment({}), config.config_settings).runtime
+    if not project.root.is_relative_to(runtime):
+        return own
+    outer = take_snapshot(runtime, Project.at(runtime, config.outside).config.copy, out, env)
+    is_inside = str((project.root / "pyproject.toml").relative_to(outer.top)) in outer.files
+    return dataclasses.replace(outer, project=project.root) if is_inside else own
 
 
 def plan_matrix(project: Project, overrides: MatrixOverrides, env: Environment) -> Matrix:

@@ -10,9 +10,8 @@ from kernelwright.cell import Cell
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, ProvisionError
-from kernelwright.project.companions import project_of
 from kernelwright.project.declared import build_requirements
-from kernelwright.project.planning import Project
+from kernelwright.project.planning import Project, project_of
 from kernelwright.provision.conda import channel
 from kernelwright.provision.conda.toolchain import gcc_install, interpreter_install, toolkit_install
 from kernelwright.provision.pins import (

@@ -22,8 +22,7 @@ from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.git import git as run_git
 from kernelwright.project.checkout.snapshot import Snapshot
-from kernelwright.project.companions import project_of
-from kernelwright.project.planning import Project
+from kernelwright.project.planning import Project, project_of
 from kernelwright.provision.pins import LOCK_NAME
 from kernelwright.release.parts import IGNORE_ALL, SOURCE_FOLDER, Source, save
 from kernelwright.reporting import say

@@ -6,8 +6,7 @@ from kernelwright.config import load_config
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.project.companion_settings import Companion
-from kernelwright.project.companions import project_of
-from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
+from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, project_of
 
 PARENT = """
 companions = ["extra"]

@@ -9,9 +9,8 @@ from kernelwright.cli import main
 from kernelwright.config import values
 from kernelwright.errors import InputError
 from kernelwright.matrix.torch_builds import known_versions
-from kernelwright.project.companions import project_of
 from kernelwright.project.own_torch import own_torch_range
-from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
+from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, project_of
 from kernelwright.provision.pins import Lock
 from kernelwright.versions import FreeThreaded, Release, parse_python
 
