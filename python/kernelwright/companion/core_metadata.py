@@ -20,7 +20,6 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 import kernelwright
-from kernelwright import process
 from kernelwright.builder.context import OLDEST_PYTHON
 from kernelwright.compat import cuda_in_label, cuda_label, labelled, torches_that_load
 from kernelwright.config import read_toml
@@ -28,6 +27,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, ToolchainError
 from kernelwright.jit.spec import Spec
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
+from kernelwright.project.build_backend import call_hook
 from kernelwright.project.checkout.snapshot import take_snapshot
 from kernelwright.project.companion_settings import FROZEN_RUNTIME, Companion, binding_of
 from kernelwright.toolchain.toolkit import choose_toolkit, find_toolkits
@@ -36,14 +36,6 @@ from kernelwright.versions import Release
 
 #: With these, the runtime's backend would describe its compiled variant.
 _NOT_PASSED = (CELL_VARIABLE, "KERNELWRIGHT_BUILD_NATIVE")
-_ASK_THE_BACKEND = """
-import functools, importlib, os, sys
-out, name, *folders = sys.argv[1:]
-sys.path[:1] = map(os.path.abspath, folders)
-module, _, inner = name.partition(":")
-backend = functools.reduce(getattr, filter(None, inner.split(".")), importlib.import_module(module))
-backend.prepare_metadata_for_build_wheel(out)
-"""
 
 
 class Described(NamedTuple):
@@ -149,24 +141,18 @@ def runtime_version(runtime: Path, env: Environment) -> Version:
     document = read_toml(runtime / "pyproject.toml") or {}
     if stated := document.get("project", {}).get("version"):
         return _parsed(stated, runtime / "pyproject.toml")
-    system = document.get("build-system", {})
-    backend = system.get("build-backend", "setuptools.build_meta:__legacy__")
+    variables = {name: text for name, text in env.variables.items() if name not in _NOT_PASSED}
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
         # In a copy, as a backend may write into the tree that it is asked about.
-        out = Path(folder, "metadata")
-        out.mkdir()
+        hook, out, lines = "prepare_metadata_for_build_wheel", Path(folder, "metadata"), list[str]()
         _, copy = take_snapshot(runtime, (), out, env).copy_into(Path(folder, "source"), env)
-        command = [sys.executable, "-B", "-c", _ASK_THE_BACKEND, str(out), backend]
-        variables = {name: text for name, text in env.variables.items() if name not in _NOT_PASSED}
-        folders = system.get("backend-path", ())
-        done = process.capture([*command, *folders], env=variables, cwd=copy, check=False)
-        if done.status:
-            raise ConfigError(
-                f"The version of {runtime} is dynamic, and {backend} could not tell it:\n"
-                + "\n".join(done.output.splitlines()[-10:]),
-                "List that project's build requirements among this one's.",
-            )
-        return _stated_in(next(out.glob("*.dist-info/METADATA")))
+        if info := call_hook(hook, copy, out, {}, lines.append, Path(sys.executable), variables):
+            return _stated_in(info / "METADATA")
+    raise ConfigError(
+        f"The version of {runtime} is dynamic, and its backend could not tell it:\n"
+        + "\n".join(lines[-10:]),
+        "List that project's build requirements among this one's.",
+    )
 
 
 def _cuda_here(env: Environment) -> Release:

@@ -6,7 +6,6 @@ import contextlib
 import os
 import re
 import time
-import warnings
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -124,8 +123,7 @@ def _build(space: Workspace, config: Config, log_file: Path) -> Path:
     def is_own(source: str) -> bool:
         return source.startswith(f"{space.project}/") and os.path.exists(source)
 
-    with log_file.open("w", encoding="utf-8") as log, warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # setuptools warns of every editable that it builds.
+    with log_file.open("w", encoding="utf-8") as log:
 
         def keep_line(line: str) -> None:
             output.append(line)

@@ -12,13 +12,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from subprocess import CalledProcessError
 from typing import Literal
 
 import pyproject_hooks
 
 import kernelwright
-from kernelwright import process
 from kernelwright.arch.sets import Arch, ArchSet
 from kernelwright.builder.context import BuildContext, Compilers
 from kernelwright.builder.launcher_setup import jobs_at_once, launcher_settings
@@ -29,7 +27,6 @@ from kernelwright.config.model import OutsideSettings
 from kernelwright.config.switches import Switches
 from kernelwright.devices import find_gpus
 from kernelwright.environment import Environment
-from kernelwright.errors import BuildError
 from kernelwright.files import (
     TEMP_VARIABLE,
     digest,
@@ -45,8 +42,8 @@ from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.launcher.shims import SETTINGS_NAME, bypassing_caches, write_shims
 from kernelwright.ownership import CELL_FOLDER
 from kernelwright.pipeline.tools import Tools
+from kernelwright.project.build_backend import call_hook
 from kernelwright.project.checkout.snapshot import Snapshot
-from kernelwright.project.declared import build_system
 from kernelwright.reporting import say
 from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
@@ -99,40 +96,11 @@ class Workspace:
         config_settings: Mapping[str, str | Sequence[str]],
         on_line: Callable[[str], object],
     ) -> Path | None:
-        """Have the project's backend build `product`. Return the file, or None if that failed.
-
-        The call is made from here, so the project's environment needs no frontend.
-        """
-
-        def run(
-            cmd: Sequence[str],
-            cwd: str | None = None,
-            extra_environ: Mapping[str, str] | None = None,
-        ) -> None:
-            env = {**self.variables, **(extra_environ or {})}
-            if status := process.stream(cmd, on_line, env=env, cwd=self.project):
-                raise CalledProcessError(status, cmd)
-
-        _, backend, backend_path = build_system(self.project)
-        out = self.folder / "built"
-        out.mkdir(exist_ok=True)
-        try:
-            hooks = pyproject_hooks.BuildBackendHookCaller(
-                str(self.project), backend, backend_path, run, str(self.python)
-            )
-            name: str = getattr(hooks, f"build_{product}")(str(out), config_settings)
-        except CalledProcessError:
-            return None
-        except pyproject_hooks.BackendUnavailable as error:
-            raise BuildError(
-                f"The build backend {backend} can't be imported: {error}",
-                "Add its package to `requires` under [build-system], or to `build-requires`.",
-                code="no-backend",
-            ) from None
-        except (pyproject_hooks.HookMissing, pyproject_hooks.UnsupportedOperation):
-            message = f"The build backend {backend} can't build the project's {product}."
-            raise BuildError(message, code="no-backend") from None
-        return out / name
+        """Have the project's backend build `product`. Return the file, or None if that failed."""
+        hook, out = f"build_{product}", self.folder / "built"
+        return call_hook(
+            hook, self.project, out, config_settings, on_line, self.python, self.variables
+        )
 
 
 @contextlib.contextmanager
@@ -203,7 +171,8 @@ def prepare_workspace(
     Journal(settings.folder).start()
 
     hook = folder / "launcher/python"
-    link(hook / "kernelwright", Path(kernelwright.__file__).parent)
+    for package in (kernelwright, pyproject_hooks):  # The kernel-cache backend needs the second.
+        link(hook / package.__name__, package.__path__[0])
     write_atomically(hook / "sitecustomize.py", _SITE_CUSTOMIZE)
     passed = _inherited(cell, env, portable=settings.portable) | dict(config.env)
     programs = [tools.python.python.parent, host.bin_dir, passed.get("PATH") or os.defpath]

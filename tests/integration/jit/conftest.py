@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ninja
 import packaging
+import pyproject_hooks
 import pytest
 
 import kernelwright
@@ -116,7 +117,7 @@ def user(project, toolchain, environment, tmp_path):
     }
     # These alone, as their neighbours may belong to another Python environment.
     (tmp_path / "tool").mkdir()
-    for package in (kernelwright, packaging):
+    for package in (kernelwright, packaging, pyproject_hooks):
         (tmp_path / "tool" / package.__name__).symlink_to(Path(package.__file__).parent)
     # Every test's cache is cold, but for the knowledge that nvcc and g++ work together.
     (environment.cache_dir / "probes").mkdir(parents=True, exist_ok=True)
