@@ -1,7 +1,7 @@
 """The rules that say which machines a binary is for: its label, its torches and its GPUs.
 
 Two modules must keep copies of the rules of fit: `wheel/guard_module.py` ships alone inside users'
-wheels, and `jit/fit.py` has to import quickly. tests/unit/test_compat.py holds both to this one.
+wheels, and `jit/stamp.py` has to import quickly. tests/unit/test_compat.py holds both to this one.
 """
 
 from __future__ import annotations

@@ -8,9 +8,9 @@ import pytest
 from kernelwright import compat
 from kernelwright.arch.sets import ArchSet
 from kernelwright.companion import core_metadata
-from kernelwright.jit import fit
 from kernelwright.jit.arch_choice import stamp_facts
 from kernelwright.jit.spec import Spec
+from kernelwright.jit.stamp import _torch_misfit, device_misfit
 from kernelwright.versions import Release
 from kernelwright.wheel import guard_module
 
@@ -28,7 +28,7 @@ def test_every_copy_agrees_on_gpus_and_drivers(text, cuda):
         fits = compat.gpu_misfit(archs, Release.of(cuda), device, driver) is None
         guard = guard_module._why_not({"archs": text, "cuda": cuda}, device, driver)
         machine = SimpleNamespace(device=device, driver=driver, torch_cuda="")
-        loader = fit.device_misfit({**stamp_facts(archs), "cuda": cuda}, machine)
+        loader = device_misfit({**stamp_facts(archs), "cuda": cuda}, machine)
         assert (guard is None, loader is None) == (fits, fits), (device, driver)
 
 
@@ -43,13 +43,13 @@ def test_every_copy_agrees_on_torch_versions(monkeypatch, built, floor):
         # A requirement can't keep the pre-releases of its own release out, but a load can.
         is_snapshot = not floor and ("dev" in running or running == NGC) and running != built
         fits = admitted.contains(running, prereleases=True) and not is_snapshot
-        loader = fit._torch_misfit(stamp, SimpleNamespace(torch=running))
+        loader = _torch_misfit(stamp, SimpleNamespace(torch=running))
         assert (guard_module._suits_torch(build), loader is None) == (fits, fits), running
 
 
 def test_another_vendor_snapshot_of_one_version_does_not_fit_the_loader():
     other = SimpleNamespace(torch="2.11.0a0+a6c236b.nv26.03")
-    assert NGC in fit._torch_misfit({"torch": NGC, "stable_abi": ""}, other)
+    assert NGC in _torch_misfit({"torch": NGC, "stable_abi": ""}, other)
 
 
 @pytest.mark.parametrize("installed", [NGC, "2.11.0.dev1+cu130", "2.11.0"])

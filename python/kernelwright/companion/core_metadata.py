@@ -27,7 +27,6 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, ToolchainError
 from kernelwright.jit.spec import Spec
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
-from kernelwright.project.build_backend import call_hook
 from kernelwright.project.checkout.snapshot import take_snapshot
 from kernelwright.project.companion_settings import FROZEN_RUNTIME, Companion, binding_of
 from kernelwright.toolchain.toolkit import choose_toolkit, find_toolkits
@@ -141,6 +140,9 @@ def runtime_version(runtime: Path, env: Environment) -> Version:
     document = read_toml(runtime / "pyproject.toml") or {}
     if stated := document.get("project", {}).get("version"):
         return _parsed(stated, runtime / "pyproject.toml")
+    # An sdist states its version, and so builds without pyproject_hooks.
+    from kernelwright.project.build_backend import call_hook
+
     variables = {name: text for name, text in env.variables.items() if name not in _NOT_PASSED}
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
         # In a copy, as a backend may write into the tree that it is asked about.

@@ -31,15 +31,10 @@ class Machine:
         torch = _version_file("torch", "version.py")
         #: torch's version, and the CUDA release that it was built for. Empty where there is none.
         self.torch, self.torch_cuda = torch.get("__version__", ""), torch.get("cuda", "")
-        self.python = PYTHON
         self._probed: list[tuple[int, int]] | None = None
 
     def get(self, name: str) -> str:
         return self.variables.get(name, "").strip()
-
-    @property
-    def tvm_ffi(self) -> str:
-        return tvm_ffi_version()
 
     @property
     def cuda_major(self) -> str:

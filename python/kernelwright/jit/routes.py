@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 
-from kernelwright.jit import fit, library_cache, opening, source_fingerprint
+from kernelwright.errors import ToolchainError
+from kernelwright.jit import library_cache, source_fingerprint
 from kernelwright.jit.kernel import Kernel, MissingSourceError
 from kernelwright.jit.machine import Machine, package_folder
-from kernelwright.jit.stamp import read_stamp
+from kernelwright.jit.stamp import Stamp, covers, device_misfit, misfit, read_stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from typing import Any
 
     from kernelwright.arch.request import ArchRequest
-    from kernelwright.jit.stamp import Stamp
 
 EXTENSION, CACHE_WHEEL, CACHE, COMPILE = "extension", "kernel-cache wheel", "cache", "compile"
 
@@ -71,16 +71,30 @@ class Search:
         """Return the first route that fits, which is "compile" if no built library does."""
         return next(self.fitting(), None) or self.found(COMPILE, None)
 
-    def open(self, found: Found) -> tuple[Any, Found]:
-        """Load the library that was found. Raises OSError or ImportError if the loader refuses."""
-        is_extension = found.route == EXTENSION
-        return opening.open_library(self.spec, str(found.path), is_extension=is_extension), found
+    def open(self, found: Found) -> Any:
+        """Load a library as its binding asks. Raises OSError or ImportError if it is refused."""
+        spec, path = self.spec, str(found.path)
+        torch = _needed("torch", spec) if spec.uses_torch else None  # It loads what we link to.
+        if spec.binding == "pybind11" and found.route == EXTENSION:
+            __import__(str(spec.extension))
+            return sys.modules[str(spec.extension)]
+        if spec.binding == "pybind11":
+            return _module(spec.name, path)
+        if spec.binding == "tvm-ffi":
+            return _needed("tvm_ffi", spec).load_module(path)
+        import ctypes
+
+        library = ctypes.CDLL(path)
+        if torch and spec.binding == "torch":
+            torch.ops.loaded_libraries.add(path)
+            return getattr(torch.ops, spec.namespace)
+        return library
 
     def open_first(self) -> tuple[Any, Found] | None:
         """Load the first library that fits and that the loader accepts, if there is one."""
         for found in self.fitting():
             try:
-                return self.open(found)
+                return self.open(found), found
             except (OSError, ImportError) as error:
                 why = f"{found.path} does not load: {error}"
                 self.passed_over[found.route] = self._refused[str(found.path)] = why
@@ -98,16 +112,16 @@ class Search:
         paths = library_cache.entries(self.spec, self.sources, self.machine)
         yield from self._among(CACHE, paths, "it has nothing for these sources, torch and CUDA")
 
-    def misfit(self, route: str, stamp: Stamp | None) -> str | None:
+    def _misfit(self, route: str, stamp: Stamp | None) -> str | None:
         """Return why a library with this stamp can't serve, or None if it can."""
         if stamp is None:
             return "it is damaged, or has no stamp that says what it was built from"
         # A wheel promises each torch that its metadata admits, and the cache is keyed by major.
-        reason = fit.misfit(stamp, self.sources, self.machine, any_major=route != CACHE_WHEEL)
+        reason = misfit(stamp, self.sources, self.machine, any_major=route != CACHE_WHEEL)
         if reason or not (self.spec.cuda and stamp["cuda"]):
             return reason
         if self._request is None:
-            return fit.device_misfit(stamp, self.machine)
+            return device_misfit(stamp, self.machine)
         from kernelwright.jit.arch_choice import lacking
 
         absent = lacking(stamp, self.spec, self._request)
@@ -122,12 +136,12 @@ class Search:
         def rank(path: str) -> tuple[bool, int]:
             """Machine code for this GPU first, and then for the most others."""
             stamp = stamps[path]
-            is_native = bool(stamp and device and fit.runs_natively(stamp, device))
+            is_native = bool(stamp and device and covers(stamp["sass"], device))
             return not is_native, -len(stamp["sass"].split()) if stamp else 0
 
         for path in sorted(paths, key=rank):
             stamp, is_usual = stamps[path], self._request is None
-            reason = self._refused.get(path) or self.misfit(route, stamp)
+            reason = self._refused.get(path) or self._misfit(route, stamp)
             if route == CACHE and stamp and not reason:
                 reason = library_cache.unusable(
                     path, stamp, self.spec, self.machine, by_variable=is_usual
@@ -155,3 +169,29 @@ class Search:
             return [], f"{name} is not installed"
         path = os.path.join(folder, f"{self.spec.name}.so")
         return [path] if os.path.isfile(path) else [], f"{name} does not hold {self.spec.name}"
+
+
+def _module(name: str, path: str) -> Any:
+    from importlib.machinery import ExtensionFileLoader, ModuleSpec
+
+    # pybind11 remembers modules by name, and an edited source must give a new one.
+    unique = f"kernelwright_jit_{source_fingerprint.digest_of(path)[:12]}.{name}"
+    if unique not in sys.modules:
+        loader = ExtensionFileLoader(unique, path)
+        described = ModuleSpec(unique, loader, origin=path)
+        module = loader.create_module(described)
+        module.__file__, module.__spec__, module.__loader__ = path, described, loader
+        loader.exec_module(module)
+        sys.modules[unique] = module
+    return sys.modules[unique]
+
+
+def _needed(module: str, spec: Kernel) -> Any:
+    try:
+        return __import__(module)
+    except ImportError as error:
+        package = "apache-tvm-ffi" if module == "tvm_ffi" else module
+        raise ToolchainError(
+            f"{spec.full_name} needs {module}, which can't be imported: {error}.",
+            f"Install {package}.",
+        ) from None

@@ -1,7 +1,7 @@
 """Which files a kernel is made from, and their fingerprint. No compiler is asked.
 
 Every #include is followed, also in comments and branches not taken: looking for too much only
-costs a rare miss. Headers of torch, the toolkit and the system are left to `surroundings`.
+costs a rare miss. Headers of torch, the toolkit and the system are left to `library_cache`.
 """
 
 from __future__ import annotations

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import ninja
 import packaging
-import pyproject_hooks
 import pytest
 
 import kernelwright
@@ -117,7 +116,7 @@ def user(project, toolchain, environment, tmp_path):
     }
     # These alone, as their neighbours may belong to another Python environment.
     (tmp_path / "tool").mkdir()
-    for package in (kernelwright, packaging, pyproject_hooks):
+    for package in (kernelwright, packaging):
         (tmp_path / "tool" / package.__name__).symlink_to(Path(package.__file__).parent)
     # Every test's cache is cold, but for the knowledge that nvcc and g++ work together.
     (environment.cache_dir / "probes").mkdir(parents=True, exist_ok=True)

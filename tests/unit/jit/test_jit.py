@@ -13,11 +13,11 @@ import kernelwright
 from kernelwright.arch.sets import ArchSet
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
-from kernelwright.jit import Kernels, fit, library_cache, load, load_inline, surroundings
+from kernelwright.jit import Kernels, library_cache, load, load_inline
 from kernelwright.jit.arch_choice import stamp_facts
 from kernelwright.jit.machine import Machine
 from kernelwright.jit.source_fingerprint import fingerprint
-from kernelwright.jit.stamp import read_stamp
+from kernelwright.jit.stamp import device_misfit, misfit, read_stamp
 from kernelwright.launcher.cache.store import STORE_FOLDER
 from kernelwright.stamps import settled_stamp
 
@@ -133,11 +133,11 @@ def test_a_stamp_fits_the_gpus_that_the_arch_model_says():
         text = " ".join(chance.sample(tokens, 2))
         archs, device = ArchSet.from_canonical(text), (chance.randint(7, 13), chance.randrange(10))
         runs = archs.runs_natively_on(device) or archs.runs_through_ptx_on(device)
-        assert (fit.device_misfit(stamp(text), machine(device=device)) is None) == runs
+        assert (device_misfit(stamp(text), machine(device=device)) is None) == runs
 
 
 def test_ptx_needs_a_driver_as_new_as_its_toolkit():
-    reason = fit.device_misfit(stamp("8.0+PTX", cuda="13.2"), machine(device=(9, 0)))
+    reason = device_misfit(stamp("8.0+PTX", cuda="13.2"), machine(device=(9, 0)))
     assert reason == "its PTX needs a driver for CUDA 13.2, and this one stops at 13.0"
 
 
@@ -155,7 +155,7 @@ def test_ptx_needs_a_driver_as_new_as_its_toolkit():
     ],
 )
 def test_what_a_prebuilt_kernel_has_to_fit(facts, here, words):
-    reason = fit.misfit(stamp(**facts), "abc", machine(**here), any_major=False)
+    reason = misfit(stamp(**facts), "abc", machine(**here), any_major=False)
     assert words in reason if words else reason is None
 
 
@@ -195,10 +195,30 @@ def test_a_cached_library_follows_its_surroundings(kernels, tmp_path, change, va
     settled_stamp(str(tmp_path / "c++"))
     spec, library, path = kernels.add("k", "k.cpp"), tmp_path / "k.so", {"PATH": str(tmp_path)}
     inputs = [f"{tmp_path}/far", f"{tmp_path}/far/a.h"]
-    library.write_bytes(b"code" + surroundings.listing(spec, Machine(path), inputs, time.time_ns()))
+    listing = library_cache.listing(spec, Machine(path), inputs, time.time_ns(), [])
+    library.write_bytes(b"code" + listing)
     subprocess.run(change, shell=True, cwd=tmp_path, check=True)
-    reason = surroundings.difference(str(library), spec, Machine(path | variables))
+    reason = library_cache.difference(str(library), stamp(), spec, Machine(path | variables))
     assert reason.endswith(f"{changed} changed") if changed else reason is None
+
+
+@pytest.mark.parametrize(
+    ("archs", "cards_then", "serves"),
+    [
+        ("8.0", [(8, 0)], False),
+        ("8.0+PTX", [(8, 0)], True),
+        ("8.0", [(8, 0), (9, 0)], True),  # The sources did not compile for the second.
+        ("8.0", [], True),  # The user listed the archs.
+    ],
+)
+def test_a_library_for_one_card_is_not_taken_where_there_are_more(
+    kernels, tmp_path, archs, cards_then, serves
+):
+    spec, library, both = kernels.add("k", "k.cu"), tmp_path / "k.so", machine(device=(8, 0))
+    both._probed.append((9, 0))
+    library.write_bytes(library_cache.listing(spec, both, [], time.time_ns(), cards_then))
+    reason = library_cache.difference(str(library), stamp(archs), spec, both)
+    assert reason == (None if serves else "it has no code for this machine's 9.0 card")
 
 
 def test_a_note_of_many_files_gives_way_to_an_edit(kernels, tmp_path):

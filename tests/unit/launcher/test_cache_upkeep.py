@@ -31,7 +31,7 @@ def exported(cache, tmp_path, monkeypatch):
     for key in KEYS:
         Store(cache).put(key, {"data": key.encode()})
     write_atomically(tmp_path / "library", b"\x7fELF")
-    name = f"{KEYS[0]}.{jit_cache._checksum(str(tmp_path / 'library'))}.so"
+    name = f"{KEYS[0]}.{jit_cache.checksum(str(tmp_path / 'library'))}.so"
     (tmp_path / "library").rename(Store(cache).path_of(name))
     assert main(["cache", "export", str(tmp_path / "cache.tar")]) == 0
     monkeypatch.setenv("KERNELWRIGHT_CACHE_DIR", str(tmp_path / "other"))

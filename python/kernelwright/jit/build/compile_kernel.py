@@ -24,12 +24,12 @@ from kernelwright.builder.local_build import Collect, LocalBuild
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, BuildError, InputError, ToolchainError
 from kernelwright.files import replacing
-from kernelwright.jit import fit, library_cache, source_fingerprint, surroundings
+from kernelwright.jit import library_cache, source_fingerprint
 from kernelwright.jit.arch_choice import archs_for, settings_for, usual_request
 from kernelwright.jit.build.kernel_library import library_of
 from kernelwright.jit.kernel import Kernel
 from kernelwright.jit.routes import COMPILE, Found, Search
-from kernelwright.jit.stamp import read_stamp
+from kernelwright.jit.stamp import device_misfit, read_stamp
 from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.events import Compile, Invocation
 from kernelwright.launcher.journal import Journal
@@ -63,9 +63,9 @@ def compile_and_open(search: Search, verbose: bool) -> tuple[Any, Found]:
         return search.open_first() or compile_and_open(search, verbose)
     stamp = read_stamp(str(found.path))
     try:
-        if stamp and spec.cuda and (reason := fit.device_misfit(stamp, machine)):
+        if stamp and spec.cuda and (reason := device_misfit(stamp, machine)):
             raise OSError(reason)
-        return search.open(found)
+        return search.open(found), found
     except (OSError, ImportError) as error:
         message = f"{spec.full_name} was compiled, but can't be used: {error}"
         raise CompileError(message, code="kernel-does-not-load") from None
@@ -100,7 +100,10 @@ def compile_unless_cached(
 def _build_into_cache(search: Search, request: ArchRequest, env: Environment, verbose: bool) -> str:
     """Compile the kernel in a private folder, and return the library's path in the cache."""
     spec = search.spec
-    with reporting_to(notify if verbose else to_nowhere), _private_folder(env) as folder:
+    with reporting_to(notify if verbose else to_nowhere), contextlib.ExitStack() as stack:
+        with _writable(env):
+            folder = stack.enter_context(scratch_folder(env.cache_dir / "builds", "jit-"))
+            BUILD_FOLDER.claim(folder)
         compilers = _compilers(search, env, probe=False)
         archs = _archs(search, request, compilers, env)
         notify(
@@ -123,8 +126,9 @@ def _build_into_cache(search: Search, request: ArchRequest, env: Environment, ve
                 break
             BUILD_FOLDER.remove_inside(folder, folder / spec.name)
         built, inputs = outputs[spec.name], _inputs_besides_sources(spec, build)
+        cards = search.machine.devices if archs and request.source == "gpus" else []
         with built.open("ab") as file:
-            file.write(surroundings.listing(spec, search.machine, inputs, started_ns))
+            file.write(library_cache.listing(spec, search.machine, inputs, started_ns, cards))
         place = library_cache.place_of(str(built), spec, fingerprint, search.machine)
         with _writable(env), replacing(Path(place)) as scratch:
             shutil.copy(built, scratch)
@@ -199,15 +203,6 @@ def require_archs(spec: Kernel, archs: ArchSet, request: ArchRequest) -> ArchSet
             f"and not for {request.text} ({request.origin})."
         )
     return archs
-
-
-@contextlib.contextmanager
-def _private_folder(env: Environment) -> Iterator[Path]:
-    with contextlib.ExitStack() as stack:
-        with _writable(env):
-            folder = stack.enter_context(scratch_folder(env.cache_dir / "builds", "jit-"))
-            BUILD_FOLDER.claim(folder)
-        yield folder
 
 
 @contextlib.contextmanager
