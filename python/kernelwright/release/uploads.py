@@ -136,6 +136,6 @@ def _require_size(file: Path, limit: int, place: str, advice: str) -> None:
         return
     message = f"{file.name} is {size_text(size)}, and the limit for {place} is {size_text(limit)}."
     if file.suffix == ".whl":
-        shares = verify(file).bytes_per_arch.items()
+        shares = verify(file).sizes.per_arch.items()
         message += "".join(f"\n  {arch}: {size_text(share)}" for arch, share in shares)
     raise WrongWheelError(message, advice, code="upload-limit")

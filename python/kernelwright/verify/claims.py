@@ -14,32 +14,39 @@ from packaging.utils import canonicalize_name, canonicalize_version
 from kernelwright.binary.elf import Elf
 from kernelwright.compat import labelled
 from kernelwright.record import BuildRecord
+from kernelwright.verify.linkage import PYTHON_SYMBOL
 from kernelwright.verify.report import Expectations, Finding, TorchChoice, or_passed, some_symbols
-from kernelwright.verify.symbols import PYTHON_SYMBOL
 from kernelwright.versions import Release, known_torches
 from kernelwright.wheel.archive import Archive
 from kernelwright.wheel.contents import Contents
 from kernelwright.wheel.description import parse_headers
-from kernelwright.wheel.libraries import TOO_NEW_ADVICE, policy_for
+from kernelwright.wheel.libraries import TOO_NEW_ADVICE, limits_of, too_new
 
-PLATFORM, PYTHON = "platform-tag", "python-tag"
-
-_VERSIONED_SUFFIX = re.compile(r"\.cpython-(\d+[a-z]*)-[^/]*\.so$")
-NAMES, RECORD = "names", "record"
-
-_STRONG_HASHES = ("sha256", "sha384", "sha512")
+PLATFORM, PYTHON, NAMES, RECORD = "platform-tag", "python-tag", "names", "record"
 TORCH_REQUIREMENT = "torch-requirement"
 
+_VERSIONED_SUFFIX = re.compile(r"\.cpython-(\d+[a-z]*)-[^/]*\.so$")
+_STRONG_HASHES = ("sha256", "sha384", "sha512")
 _PATCHES = (0, 1, 99)
 
 
-def check_platform(contents: Contents, expect: Expectations) -> list[Finding]:
+def check_file(contents: Contents, expect: Expectations) -> Iterator[Finding]:
+    """Check what holds of the file as a whole, also if it is a combined wheel."""
     platforms = sorted({tag.platform for tag in contents.archive.tags})
     findings = [found for each in platforms for found in _platform_faults(contents, each)]
     if expect.platform and expect.platform not in platforms:
         message = f"It is tagged {', '.join(platforms)}, but {expect.platform} was requested."
         findings.append(Finding(PLATFORM, "failed", message, "Repair it for that platform."))
-    return or_passed(findings, PLATFORM, f"Every binary fits {', '.join(platforms)}.")
+    yield from or_passed(findings, PLATFORM, f"Every binary fits {', '.join(platforms)}.")
+
+    advice = "A wheel can't be renamed. Build it under the name that it should have."
+    findings = [Finding(NAMES, "failed", fault, advice) for fault in _name_faults(contents)]
+    yield from or_passed(findings, NAMES, "The file name, METADATA and WHEEL agree.")
+
+    advice = "The wheel was changed after it was packed. Pack it again."
+    faults = _record_faults(contents.archive)
+    findings = [Finding(RECORD, "failed", fault, advice, member) for member, fault in faults]
+    yield from or_passed(findings, RECORD, "RECORD lists every file with its hash.")
 
 
 def check_python(contents: Contents) -> list[Finding]:
@@ -54,15 +61,14 @@ def check_python(contents: Contents) -> list[Finding]:
 
 
 def _platform_faults(contents: Contents, platform: str) -> Iterator[Finding]:
-    policy = policy_for(platform)
     for member, elf in contents.binaries.items():
         if not platform.endswith(f"_{elf.machine}"):
             message = f"It is built for {elf.machine} Linux, but the wheel is tagged {platform}."
             yield Finding(PLATFORM, "failed", message, "Remove it or correct the tag.", member)
-        elif policy and (versions := policy.too_new(elf)):
+        elif versions := too_new(elf, platform):
             message = f"It needs {', '.join(versions)}, which {platform} doesn't have."
             yield Finding(PLATFORM, "failed", message, TOO_NEW_ADVICE, member)
-    if contents.binaries and not policy:
+    if contents.binaries and not limits_of(platform):
         message = f"No limits on glibc and libstdc++ are known for {platform}."
         yield Finding(PLATFORM, "not-checked", message, "Repair it to a manylinux tag.")
 
@@ -80,21 +86,6 @@ def _python_fault(contents: Contents, member: str, elf: Elf, tag: Tag) -> str | 
     if uses_python and tag.abi == "none" and not tag.interpreter.startswith("cp"):
         return f"It calls CPython's C API, but {promise}."
     return None
-
-
-def check_names(contents: Contents) -> list[Finding]:
-    advice = "A wheel can't be renamed. Build it under the name that it should have."
-    findings = (Finding(NAMES, "failed", fault, advice) for fault in _name_faults(contents))
-    return or_passed(findings, NAMES, "The file name, METADATA and WHEEL agree.")
-
-
-def check_record(contents: Contents) -> list[Finding]:
-    advice = "The wheel was changed after it was packed. Pack it again."
-    findings = (
-        Finding(RECORD, "failed", fault, advice, member)
-        for member, fault in _record_faults(contents.archive)
-    )
-    return or_passed(findings, RECORD, "RECORD lists every file with its hash.")
 
 
 def _name_faults(contents: Contents) -> Iterator[str]:
@@ -150,56 +141,43 @@ def _record_faults(archive: Archive) -> Iterator[tuple[str, str]]:
             yield name, "Its hash or size is not the one in RECORD."
 
 
-def check_torch_requirement(contents: Contents, torches: list[TorchChoice]) -> list[Finding]:
-    passed = {
-        "tied": "The binaries are tied to one torch release, and the metadata pins one.",
-        "stable": "The binaries use only torch's stable ABI, and the metadata sets its floor.",
-        "none": "The binaries don't use torch.",
-    }
-    return or_passed(
-        _requirement_faults(contents, torches), TORCH_REQUIREMENT, passed[contents.torch_use]
-    )
-
-
-def _requirement_faults(contents: Contents, torches: list[TorchChoice]) -> Iterator[Finding]:
+def check_torch_requirement(contents: Contents, torches: list[TorchChoice]) -> Finding:
     use, record, specifier = contents.torch_use, contents.record, contents.torch_specifier
     if use == "none":
-        return
+        return Finding(TORCH_REQUIREMENT, "passed", "The binaries don't use torch.")
     if record and record.torch_abi not in (use, "tied"):
-        yield _wrong_claim(contents, record)
-        return
+        claim = "only torch's stable ABI" if record.torch_abi == "stable" else "no torch"
+        for member, symbols in contents.tying_symbols.items():
+            message = f"It is declared to use {claim}, but calls {some_symbols(symbols)}."
+            advice = "Replace those calls, or build one wheel per torch release."
+            return Finding(TORCH_REQUIREMENT, "failed", message, advice, member)
+        return _failed(
+            f"It is declared to use {claim}, but links torch.", "Declare the stable ABI."
+        )
     admitted = _admitted(specifier, record)
     said = f"requires torch{specifier}" if contents.requires_torch else "doesn't require torch"
     if record and not specifier.contains(record.torch, prereleases=True):
-        yield _failed(f"It was built against torch {record.torch}, but {said}.", "Admit that one.")
-    elif use == "tied" and len(admitted) != 1:
-        pin = Release.of(record.torch) if record else "X.Y"
-        message = f"It calls torch's C++ API, which changes with each release, but {said}."
-        yield _failed(message, f"Require torch=={pin}.*.")
-    elif use == "stable" and record and record.torch_abi == "stable":
+        return _failed(f"It was built against torch {record.torch}, but {said}.", "Admit that one.")
+    if use == "tied":
+        if len(admitted) != 1:
+            pin = Release.of(record.torch) if record else "X.Y"
+            message = f"It calls torch's C++ API, which changes with each release, but {said}."
+            return _failed(message, f"Require torch=={pin}.*.")
+        message = "The binaries are tied to one torch release, and the metadata pins one."
+        return Finding(TORCH_REQUIREMENT, "passed", message)
+    is_resolved_in_oldest = torches and not torches[0].is_given and torches[0].exports
+    if record and record.torch_abi == "stable":
         floor = Release.of(record.stable_abi or record.torch)
         if admitted and admitted[0] < floor:
             message = f"It needs the stable ABI of torch {floor}, but {said}."
-            yield _failed(message, f"Require torch>={floor}.")
-    elif use == "stable" and not contents.requires_torch:
-        yield _failed(f"It uses torch's stable ABI, but {said}.", "Require torch, with a floor.")
-    elif use == "stable" and not record and not _has_oldest(torches):
+            return _failed(message, f"Require torch>={floor}.")
+    elif not contents.requires_torch:
+        return _failed(f"It uses torch's stable ABI, but {said}.", "Require torch, with a floor.")
+    elif not record and not is_resolved_in_oldest:
         message = f"It {said}; with no build record, the floor that it needs is unknown."
-        yield Finding(TORCH_REQUIREMENT, "not-checked", message)
-
-
-def _has_oldest(torches: list[TorchChoice]) -> bool:
-    """Whether the symbols were resolved in the oldest torch that the wheel admits."""
-    return bool(torches) and not torches[0].is_given and torches[0].exports is not None
-
-
-def _wrong_claim(contents: Contents, record: BuildRecord) -> Finding:
-    claim = "only torch's stable ABI" if record.torch_abi == "stable" else "no torch"
-    for member, symbols in contents.tying_symbols.items():
-        message = f"It is declared to use {claim}, but calls {some_symbols(symbols)}."
-        advice = "Replace those calls, or build one wheel per torch release."
-        return Finding(TORCH_REQUIREMENT, "failed", message, advice, member)
-    return _failed(f"It is declared to use {claim}, but links torch.", "Declare the stable ABI.")
+        return Finding(TORCH_REQUIREMENT, "not-checked", message)
+    message = "The binaries use only torch's stable ABI, and the metadata sets its floor."
+    return Finding(TORCH_REQUIREMENT, "passed", message)
 
 
 def _admitted(specifier: SpecifierSet, record: BuildRecord | None) -> list[Release]:

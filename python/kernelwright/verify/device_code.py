@@ -1,16 +1,28 @@
-"""Do every kernel have code for every arch that was asked for, and at what size?"""
+"""Does every kernel have code for every arch that was asked for, and at what size?"""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from kernelwright.arch.sets import Arch, Capability
+from kernelwright.arch.gfx import is_gfx
+from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.binary.demangle import demangle
+from kernelwright.record import BuildRecord
 from kernelwright.text import size_text
 from kernelwright.verify.gpus import Gpu, known_capabilities
-from kernelwright.verify.inventory import DeviceObject, Inventory, Target, canonical, gfx_in
+from kernelwright.verify.inventory import (
+    DeviceObject,
+    Inventory,
+    Target,
+    Targets,
+    canonical,
+    digest_of,
+    gfx_in,
+    targets_in,
+)
 from kernelwright.verify.report import (
     Expectations,
     Finding,
@@ -19,16 +31,67 @@ from kernelwright.verify.report import (
     shortened,
     some_symbols,
 )
-from kernelwright.verify.verdicts import RequiredTargets, Targets, chosen_image, runs_on
 from kernelwright.wheel.contents import Binaries
 
-CHECK, UNREACHABLE = "device-code", "unreachable-images"
+CHECK, UNREACHABLE, SIZE = "device-code", "unreachable-images", "size"
 
 _FIRST_MAJOR_THAT_STILL_GROWS = 10
 _FAR_FUTURE = (99, 0)
-SIZE = "size"
+_KERNELS_NAMED = 3
 
-_KERNELS_LISTED, _KERNELS_NAMED = 20, 3
+#: A kernel, with the member that holds it.
+Kernel = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class RequiredTargets:
+    wanted: Targets
+    #: What the record says that the whole wheel was built for.
+    built_for: Targets
+    #: By member and the digest of a kernel's name. A template can be in several sources.
+    declared: dict[tuple[str, str], list[Targets]]
+    #: The a and f targets that the build used in place of plain ones, and that count as those.
+    specific: Targets = frozenset()
+
+    @classmethod
+    def of(cls, expect: Expectations, record: BuildRecord | None) -> RequiredTargets:
+        built_for = recorded_targets(record.archs) if record else frozenset()
+        declared: dict[tuple[str, str], list[Targets]] = {}
+        for source in record.source_archs if record else ():
+            targets = recorded_targets(source.archs)
+            for digest in source.kernels.split():
+                declared.setdefault((source.member, digest), []).append(targets)
+        specific = recorded_targets(record.specific_archs) if record else frozenset()
+        return cls(targets_in(expect.archs, expect.gfx) or built_for, built_for, declared, specific)
+
+    def limits_of(self, kernel: Kernel) -> list[Targets]:
+        member, name = kernel
+        return self.declared.get((member, digest_of(name)), []) if self.declared else []
+
+    def lacking(self, kernel: Kernel, held: Targets) -> Targets:
+        for kind, arch in held & self.specific:
+            if isinstance(arch, Arch):
+                held |= {Target(kind, Arch(*arch.capability))}
+        # A limit excuses only what the build was asked for, and so had the chance to compile.
+        beyond = self.wanted - self.built_for
+        limits = self.limits_of(kernel)
+        if self.wanted != self.built_for:
+            limits = [(each & self.wanted) | beyond for each in limits]
+        return min((each - held for each in limits or [self.wanted]), key=len)
+
+    def is_left_out(self, kernel: Kernel, gpu: Gpu) -> bool:
+        """Whether the wheel is for this GPU, and the kernel was declared not to be."""
+
+        def serves(targets: Targets) -> bool:
+            return any(target.runs_on(gpu.target) for target in targets)
+
+        return serves(self.built_for) and not all(map(serves, self.limits_of(kernel)))
+
+
+def recorded_targets(text: str) -> Targets:
+    words = text.replace(";", " ").split()
+    archs = ArchSet.from_canonical(" ".join(word for word in words if not is_gfx(word)))
+    return targets_in(archs, filter(is_gfx, words))
 
 
 def check(
@@ -42,7 +105,12 @@ def check(
     found = found_targets(objects)
     is_declared_without = contents.record is not None and contents.record.only_calls_cuda
     if request.wanted and not objects and not findings and not is_declared_without:
-        findings.append(_no_device_code(request.wanted))
+        message = f"The wheel has no kernels, but {canonical(request.wanted)} was requested."
+        advice = (
+            "See whether setup.py adds its CUDA sources only when it sees a GPU, or hides compile "
+            "errors. Many projects have a switch such as FORCE_CUDA=1."
+        )
+        findings.append(Finding(CHECK, "failed", message, advice))
     if objects and contents.record and contents.record.backend == "cpu":
         message = f"It was built for the CPU alone, but holds kernels for {canonical(found)}."
         findings.append(Finding(CHECK, "failed", message, "Leave its device sources out."))
@@ -72,31 +140,18 @@ def check_reach(contents: Binaries, objects: Sequence[DeviceObject]) -> list[Fin
         for index, part in enumerate(each.parts):
             if index not in reached[kind] and part.stored_bytes and part.target.kind != "lto":
                 wasted[each.member][part.target] += part.stored_bytes
-    findings = (
-        Finding(
-            UNREACHABLE,
-            "warning",
+    findings = []
+    for member, sizes in wasted.items():
+        message = (
             f"No GPU would load {size_text(sizes.total())} of {_spell(frozenset(sizes))}: "
-            "each one that could has a better image in the same object.",
-            "That only adds size.",
-            member,
+            "each one that could has a better image in the same object."
         )
-        for member, sizes in wasted.items()
-    )
+        findings.append(Finding(UNREACHABLE, "warning", message, "That only adds size.", member))
     return or_passed(findings, UNREACHABLE, "Some GPU loads each image.") if objects else []
 
 
 def found_targets(objects: Sequence[DeviceObject]) -> Targets:
-    return frozenset(target for each in objects for held in _held(each) for target in held)
-
-
-def _held(each: DeviceObject) -> dict[Targets, set[str]]:
-    # The device link turns LTO code into machine code, and its output is judged too.
-    lto = "sass" if each.relocatable else "lto"
-    groups: dict[Targets, set[str]] = defaultdict(set)
-    for targets, kernels in each.targets_by_kernels().items():
-        groups[frozenset(Target(lto, t.arch) if t.kind == "lto" else t for t in targets)] |= kernels
-    return groups
+    return frozenset().union(*(held for each in objects for held in each.kernels_by_targets()))
 
 
 def _unreadable_or_unlinked(contents: Binaries, inventory: Inventory) -> Iterator[Finding]:
@@ -117,7 +172,7 @@ def _against_request(
 ) -> Iterator[Finding]:
     faults: dict[tuple[Targets, Targets, bool], set[str]] = defaultdict(set)
     for each in objects:
-        groups = _held(each)
+        groups = each.kernels_by_targets()
         whole = frozenset().union(*groups)
         for held, kernels in groups.items():
             for name in kernels if request.declared or request.wanted - held else ():
@@ -147,22 +202,20 @@ def _against_each_other(
 ) -> Iterator[Finding]:
     groups: dict[Targets, set[str]] = defaultdict(set)
     for each in objects:
-        for held, kernels in _held(each).items():
+        for held, kernels in each.kernels_by_targets().items():
             groups[held] |= kernels
     every = frozenset().union(*groups)
     devices: set[Capability | str] = {*known_capabilities(machine), *gfx_in(every)}
-    served = {held: _served(held, devices) for held in groups}
+    served = {
+        held: {str(Gpu("", each)) for each in devices if any(t.runs_on(each) for t in held)}
+        for held in groups
+    }
     for held, kernels in sorted(groups.items(), key=lambda item: -len(item[1])):
         if lost := set().union(*served.values()) - served[held]:
             message = f"Only {canonical(held)} for {some_symbols(kernels)}."
             gpus = sorted(lost, key=lambda each: (len(each), each))
             advice = f"Its other kernels also run on {', '.join(gpus)}."
             yield Finding(CHECK, "warning", message, advice, member)
-
-
-def _served(held: Targets, devices: set[Capability | str]) -> set[str]:
-    reached = (each for each in devices if any(runs_on(*target, each) for target in held))
-    return {str(Gpu("", each)) for each in reached}
 
 
 def _reached(each: DeviceObject, machine: str) -> set[int]:
@@ -174,18 +227,8 @@ def _reached(each: DeviceObject, machine: str) -> set[int]:
         devices.add(arch.capability)
         if arch.major >= _FIRST_MAJOR_THAT_STILL_GROWS:
             devices |= {(arch.major, 9), (arch.major + 1, 0)}
-    chosen = [chosen_image(each, device) for device in devices]
+    chosen = [each.image_for(device) for device in devices]
     return {index for index, part in enumerate(each.parts) if any(part is one for one in chosen)}
-
-
-def _no_device_code(wanted: Targets) -> Finding:
-    return Finding(
-        CHECK,
-        "failed",
-        f"The wheel has no kernels, but {canonical(wanted)} was requested.",
-        "See whether setup.py adds its CUDA sources only when it sees a GPU, or hides compile "
-        "errors. Many projects have a switch such as FORCE_CUDA=1.",
-    )
 
 
 def _spell(targets: Targets) -> str:
@@ -195,14 +238,6 @@ def _spell(targets: Targets) -> str:
         f"{', '.join(str(each.arch) for each in members)} {word}"
         for word, members in kinds.items()
         if members
-    )
-
-
-def measure(file_bytes: int, inventory: Inventory) -> Sizes:
-    return Sizes(
-        file_bytes,
-        {str(target): size for target, size in inventory.bytes_per_target.most_common()},
-        dict(inventory.bytes_per_kernel.most_common(_KERNELS_LISTED)),
     )
 
 

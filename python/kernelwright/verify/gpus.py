@@ -98,11 +98,6 @@ def first_cuda(device: Capability) -> Release | None:
     return Release.of(known) if known else None
 
 
-def is_beside_arm(gpu: Gpu) -> bool:
-    """Whether this product comes only with an Arm processor, unlike others of its capability."""
-    return gpu.name in table("gpus")["beside_arm"].split(", ")
-
-
 def cuda_of_ptx(version: tuple[int, int]) -> Release:
     known = table("gpus")["ptx"].get(str(Release(*version)))
     return Release.of(known) if known else Release(version[0] + _PTX_MAJOR_TO_CUDA, version[1])

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright.arch.sets import Arch, ArchSet
+from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.binary.elf import Elf, mangled_among
 from kernelwright.binary.fatbin import read_bundles, read_fatbins
 from kernelwright.binary.tables import DamagedBinaryError
-from kernelwright.verify.gpus import cuda_of_ptx
+from kernelwright.verify.gpus import cuda_of_ptx, gfx_runs_on
+from kernelwright.verify.report import Sizes
 from kernelwright.versions import Release
 from kernelwright.wheel.libraries import matches
 
@@ -24,6 +23,8 @@ MAX_IMAGES = 200_000
 MAX_DEVICE_RATIO = 100
 
 _RATIO_FREE_BYTES = 1 << 30
+_KERNELS_LISTED = 20
+_PREFERENCE = {"": 0, "f": 1, "a": 2}
 # Dynamic parallelism links in libcudadevrt, whose own kernels come for NVIDIA's choice of archs.
 _DEVICE_RUNTIME_KERNELS = ("*memcpy_3d_device*", "*memset_3d_device*")
 
@@ -37,6 +38,23 @@ class Target(NamedTuple):
         suffix = {"ptx": " PTX", "lto": " LTO"}.get(self.kind, "")
         return f"{self.arch}{suffix}"
 
+    def runs_on(self, device: Capability | str) -> bool:
+        kind, arch = self
+        if isinstance(arch, str) or isinstance(device, str):
+            return isinstance(arch, str) and isinstance(device, str) and gfx_runs_on(arch, device)
+        if kind == "ptx":
+            return arch.ptx_runs_on(device)
+        return kind == "sass" and arch.sass_runs_on(device)
+
+    def rank(self) -> tuple[bool, Capability, int]:
+        """Order targets as the driver prefers them: machine code, and then the nearest arch."""
+        if isinstance(self.arch, str):
+            return "generic" not in self.arch, (0, 0), self.arch.count(":")
+        return self.kind == "sass", self.arch.capability, _PREFERENCE[self.arch.suffix]
+
+
+Targets = frozenset[Target]
+
 
 class Image(NamedTuple):
     """The code of one object for one target."""
@@ -49,8 +67,7 @@ class Image(NamedTuple):
     compression: str = "none"
 
 
-@dataclass(frozen=True)
-class DeviceObject:
+class DeviceObject(NamedTuple):
     """The images of one source or one device link. The driver loads just one of them."""
 
     member: str
@@ -59,51 +76,120 @@ class DeviceObject:
     #: Compiled with -rdc=true: the input of a device link.
     relocatable: bool = False
 
-    def targets_by_kernels(self) -> dict[frozenset[Target], set[str]]:
+    def image_for(self, device: Capability | str) -> Image | None:
+        """Return the image that the driver loads on a GPU."""
+        fitting = [part for part in self.parts if part.target.runs_on(device)]
+        return max(fitting, key=lambda part: part.target.rank(), default=None)
+
+    def kernels_by_targets(self) -> dict[Targets, set[str]]:
         """Group the object's kernels by the targets that they have code for."""
-        if all(part.kernels >= self.kernels for part in self.parts):
-            return {frozenset(part.target for part in self.parts): set(self.kernels)}
-        groups: dict[frozenset[Target], set[str]] = {}
+        images = []
+        for part in self.parts:
+            # The device link turns LTO code into machine code, and its output is judged too.
+            becomes_sass = self.relocatable and part.target.kind == "lto"
+            target = Target("sass", part.target.arch) if becomes_sass else part.target
+            images.append((target, part.kernels))
+        if all(kernels >= self.kernels for _, kernels in images):
+            return {frozenset(target for target, _ in images): set(self.kernels)}
+        groups: dict[Targets, set[str]] = {}
         for kernel in self.kernels:
-            held = frozenset(part.target for part in self.parts if kernel in part.kernels)
+            held = frozenset(target for target, kernels in images if kernel in kernels)
             groups.setdefault(held, set()).add(kernel)
         return groups
 
 
-@dataclass
 class Inventory:
-    objects: list[DeviceObject] = field(default_factory=list)
-    #: Why the device code of a member could not be read.
-    damaged: dict[str, str] = field(default_factory=dict)
-    #: By member, the kinds of device code whose kernels we can't see.
-    unread: dict[str, set[str]] = field(default_factory=dict)
-    #: As stored in the binaries. A kernel gets its share of each image that it is in.
-    bytes_per_target: Counter[Target] = field(default_factory=Counter)
-    bytes_per_kernel: Counter[str] = field(default_factory=Counter)
+    """The device code that has been read so far, within limits that grow with `file_bytes`."""
+
+    def __init__(self, file_bytes: int) -> None:
+        self.objects: list[DeviceObject] = []
+        #: Why the device code of a member could not be read.
+        self.damaged: dict[str, str] = {}
+        #: By member, the kinds of device code whose kernels we can't see.
+        self.unread: dict[str, set[str]] = {}
+        # As stored in the binaries. A kernel gets its share of each image that it is in.
+        self._bytes_per_target: Counter[str] = Counter()
+        self._bytes_per_kernel: Counter[str] = Counter()
+        self._images = 0
+        self._limit = self._left = _RATIO_FREE_BYTES + MAX_DEVICE_RATIO * file_bytes
+        self._sets: dict[frozenset[str], frozenset[str]] = {}
+
+    def sizes(self, file: Path) -> Sizes:
+        per_arch = dict(self._bytes_per_target.most_common())
+        per_kernel = dict(self._bytes_per_kernel.most_common(_KERNELS_LISTED))
+        return Sizes(file.stat().st_size, per_arch, per_kernel)
+
+    def read(self, member: str, path: Path) -> Iterator[DeviceObject]:
+        """Yield a binary's device objects, except the empty ones of sources without kernels."""
+        for parts, relocatable in self._parts(member, path):
+            self._spend(0)
+            kernels = self._shared(name for part in parts for name in part.kernels)
+            if not all(matches(name, _DEVICE_RUNTIME_KERNELS) for name in kernels):
+                # LTO code doesn't show its kernels.
+                whole = (
+                    p._replace(kernels=kernels) if p.target.kind == "lto" else p for p in parts
+                )
+                yield DeviceObject(member, tuple(whole), kernels, relocatable)
+
+    def _parts(self, member: str, path: Path) -> Iterator[tuple[list[Image], bool]]:
+        for fatbin in read_fatbins(path):
+            unread = {f"the unknown kind {kind:#x}" for kind in fatbin.unknown_kinds}
+            if {image.kind for image in fatbin.images} == {"lto"} and not fatbin.relocatable:
+                unread.add("the kind LTO alone")
+            if unread:
+                self.unread.setdefault(member, set()).update(unread)
+            parts = []
+            for image in fatbin.images:
+                self._spend(image.unpacked_bytes)
+                kernels, toolkit = image.code()
+                toolkit = cuda_of_ptx(image.version) if image.kind == "ptx" else toolkit
+                part = self._part(Target(image.kind, image.arch), kernels, image.stored_bytes)
+                parts.append(part._replace(toolkit=toolkit, compression=image.compression))
+            yield parts, fatbin.relocatable
+        for bundle in read_bundles(path, self._spend):
+            yield [self._part(Target("gfx", a), code, size) for a, size, code in bundle], False
+
+    def _part(self, target: Target, kernels: dict[str, int], stored_bytes: int) -> Image:
+        self._bytes_per_target[str(target)] += stored_bytes
+        total = sum(kernels.values()) or 1
+        for name, size in kernels.items():
+            self._bytes_per_kernel[sys.intern(name)] += stored_bytes * size // total
+        return Image(target, self._shared(kernels), stored_bytes)
+
+    def _shared(self, names: Iterable[str]) -> frozenset[str]:
+        """Return one shared copy of a set of names, which are long and repeat for each arch."""
+        unique = frozenset(map(sys.intern, names))
+        return self._sets.setdefault(unique, unique)
+
+    def _spend(self, unpacked_bytes: int) -> None:
+        self._images += 1
+        self._left -= unpacked_bytes
+        if self._images > MAX_IMAGES:
+            raise DamagedBinaryError(f"there are over {MAX_IMAGES} images")
+        if self._left < 0:
+            raise DamagedBinaryError(f"it unpacks to over {self._limit} bytes")
 
 
 def take_inventory(binaries: Mapping[str, Elf]) -> Inventory:
-    reader = _Reader(sum(elf.path.stat().st_size for elf in binaries.values()))
+    inventory = Inventory(sum(elf.path.stat().st_size for elf in binaries.values()))
     for member, elf in binaries.items():
         try:
-            objects = list(reader.objects(member, elf.path)) if elf.sections else []
-            objects = _with_ptx_of_inputs(_launchable(objects, elf))
+            objects = list(inventory.read(member, elf.path)) if elf.sections else []
+            inventory.objects += _with_ptx_of_inputs(_launchable(objects, elf))
         except DamagedBinaryError as error:
-            reader.found.damaged[member] = error.message
-        else:
-            reader.found.objects += objects
-    return reader.found
+            inventory.damaged[member] = error.message
+    return inventory
 
 
 def has_kernels(binary: Path) -> bool:
     """Whether a file may have a kernel. It is read only as far as the first."""
-    reader = _Reader(binary.stat().st_size)
-    return any(True for _ in reader.objects("", binary)) or bool(reader.found.unread)
+    inventory = Inventory(binary.stat().st_size)
+    return any(inventory.read("", binary)) or bool(inventory.unread)
 
 
 def kernel_digests(compiled: Path) -> str:
     """Return the digests by which a build record names the kernels of one object file."""
-    objects = _Reader(compiled.stat().st_size).objects("", compiled)
+    objects = Inventory(compiled.stat().st_size).read("", compiled)
     return " ".join(sorted({digest_of(name) for each in objects for name in each.kernels}))
 
 
@@ -111,7 +197,7 @@ def digest_of(kernel: str) -> str:
     return hashlib.sha256(kernel.encode()).hexdigest()[:10]
 
 
-def targets_in(archs: ArchSet | None, gfx: Iterable[str] = ()) -> frozenset[Target]:
+def targets_in(archs: ArchSet | None, gfx: Iterable[str] = ()) -> Targets:
     kinds: dict[str, Iterable[Arch | str]] = {"gfx": gfx, **(archs or ArchSet())._asdict()}
     return frozenset(Target(kind, arch) for kind, members in kinds.items() for arch in members)
 
@@ -130,64 +216,6 @@ def canonical(targets: Iterable[Target]) -> str:
     return ";".join(filter(None, [str(archs_in(every)), *gfx_in(every)]))
 
 
-class _Reader:
-    def __init__(self, file_bytes: int) -> None:
-        self.found = Inventory()
-        self._images = 0
-        self._limit = self._left = _RATIO_FREE_BYTES + MAX_DEVICE_RATIO * file_bytes
-        self._sets: dict[frozenset[str], frozenset[str]] = {}
-
-    def objects(self, member: str, path: Path) -> Iterator[DeviceObject]:
-        """Yield a binary's device objects, except the empty ones of sources without kernels."""
-        for parts, relocatable in self._parts(member, path):
-            self._spend(0)
-            kernels = self._shared(name for part in parts for name in part.kernels)
-            if not all(matches(name, _DEVICE_RUNTIME_KERNELS) for name in kernels):
-                # LTO code doesn't show its kernels.
-                whole = (
-                    p._replace(kernels=kernels) if p.target.kind == "lto" else p for p in parts
-                )
-                yield DeviceObject(member, tuple(whole), kernels, relocatable)
-
-    def _parts(self, member: str, path: Path) -> Iterator[tuple[list[Image], bool]]:
-        for fatbin in read_fatbins(path):
-            unread = {f"the unknown kind {kind:#x}" for kind in fatbin.unknown_kinds}
-            if {image.kind for image in fatbin.images} == {"lto"} and not fatbin.relocatable:
-                unread.add("the kind LTO alone")
-            if unread:
-                self.found.unread.setdefault(member, set()).update(unread)
-            parts = []
-            for image in fatbin.images:
-                self._spend(image.unpacked_bytes)
-                kernels, toolkit = image.code()
-                toolkit = cuda_of_ptx(image.version) if image.kind == "ptx" else toolkit
-                part = self._part(Target(image.kind, image.arch), kernels, image.stored_bytes)
-                parts.append(part._replace(toolkit=toolkit, compression=image.compression))
-            yield parts, fatbin.relocatable
-        for bundle in read_bundles(path, self._spend):
-            yield [self._part(Target("gfx", a), code, size) for a, size, code in bundle], False
-
-    def _part(self, target: Target, kernels: dict[str, int], stored_bytes: int) -> Image:
-        self.found.bytes_per_target[target] += stored_bytes
-        total = sum(kernels.values()) or 1
-        for name, size in kernels.items():
-            self.found.bytes_per_kernel[sys.intern(name)] += stored_bytes * size // total
-        return Image(target, self._shared(kernels), stored_bytes)
-
-    def _shared(self, names: Iterable[str]) -> frozenset[str]:
-        """Return one shared copy of a set of names, which are long and repeat for each arch."""
-        unique = frozenset(map(sys.intern, names))
-        return self._sets.setdefault(unique, unique)
-
-    def _spend(self, unpacked_bytes: int) -> None:
-        self._images += 1
-        self._left -= unpacked_bytes
-        if self._images > MAX_IMAGES:
-            raise DamagedBinaryError(f"there are over {MAX_IMAGES} images")
-        if self._left < 0:
-            raise DamagedBinaryError(f"it unpacks to over {self._limit} bytes")
-
-
 def _launchable(objects: list[DeviceObject], elf: Elf) -> list[DeviceObject]:
     """Drop kernels that only some arch's pass instantiated, as the host can't launch those."""
     uneven = {
@@ -197,7 +225,7 @@ def _launchable(objects: list[DeviceObject], elf: Elf) -> list[DeviceObject]:
     unknown = uneven - mangled_among(elf, uneven) if uneven else set()
     if not unknown:
         return objects
-    kept = (dataclasses.replace(each, kernels=each.kernels - unknown) for each in objects)
+    kept = (each._replace(kernels=each.kernels - unknown) for each in objects)
     return [each for each in kept if each.kernels]
 
 
@@ -215,6 +243,6 @@ def _with_ptx_of_inputs(objects: list[DeviceObject]) -> list[DeviceObject]:
         ptx = [ptx_of[kernel] for kernel in linked.kernels if kernel in ptx_of]
         common = [p for t, p in ptx[0].items() if all(t in each for each in ptx)] if ptx else []
         lent = (part._replace(kernels=linked.kernels, stored_bytes=0) for part in common)
-        return dataclasses.replace(linked, parts=(*linked.parts, *lent))
+        return linked._replace(parts=(*linked.parts, *lent))
 
     return [each if each.relocatable else completed(each) for each in objects]

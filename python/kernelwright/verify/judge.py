@@ -23,11 +23,9 @@ from kernelwright.combine.layout import (
     torches_served,
 )
 from kernelwright.errors import InputError
-from kernelwright.record import BuildRecord
-from kernelwright.verify import claims, device_code, gpu_fit, linkage, symbols
+from kernelwright.verify import claims, device_code, gpu_fit, linkage
 from kernelwright.verify.inventory import archs_in, gfx_in, take_inventory, targets_in
 from kernelwright.verify.report import Expectations, Finding, GpuRow, Report, TorchChoice
-from kernelwright.verify.verdicts import RequiredTargets
 from kernelwright.versions import Release
 from kernelwright.wheel.contents import Binaries, Contents, read_contents
 from kernelwright.wheel.libraries import matches
@@ -40,7 +38,7 @@ _OF_THE_WHOLE = (claims.NAMES, claims.RECORD, claims.PLATFORM, linkage.RUN_PATHS
 
 
 def verify(path: Path, expect: Expectations | None = None) -> Report:
-    """Run every check on a wheel or a library, and reports each fault as a finding.
+    """Run every check on a wheel or a library, and report each fault as a finding.
 
     Only a file that is neither a wheel nor a library raises.
     """
@@ -63,11 +61,11 @@ def verify(path: Path, expect: Expectations | None = None) -> Report:
         torches = _torches(contents, expect)
         return (
             _judge(path, contents, expect, torches)
-            .plus(_check_file(contents, expect))
+            .plus(claims.check_file(contents, expect))
             .plus(claims.check_python(contents))
-            .plus(linkage.check_needed(contents, expect))
+            .plus(linkage.check_needed(contents, expect.external))
             .plus(linkage.check_bundled(contents))
-            .plus(claims.check_torch_requirement(contents, torches))
+            .plus([claims.check_torch_requirement(contents, torches)])
         )
 
 
@@ -85,31 +83,26 @@ def _judge(
     path: Path, contents: Binaries, expect: Expectations, torches: list[TorchChoice]
 ) -> Report:
     """Run the checks that need only the binaries, and no packaging."""
-    request = RequiredTargets.of(expect, contents.record)
+    request = device_code.RequiredTargets.of(expect, contents.record)
     inventory = take_inventory(contents.binaries)
     foreign = (*expect.prebuilt, _GRAFTED)
     own = [each for each in inventory.objects if not matches(each.member, foreign)]
     rows, about_gpus = gpu_fit.check(contents, own, request, expect)
-    sizes = device_code.measure(path.stat().st_size, inventory)
+    sizes = inventory.sizes(path)
     findings = (
         *_unread(contents),
         *device_code.check(contents, own, request, inventory),
         *device_code.check_reach(contents, own),
         *about_gpus,
         *device_code.check_size(sizes, expect),
-        *symbols.check(contents, torches),
-        *symbols.check_python(contents),
-        *symbols.check_torch(contents),
-        *symbols.check_private_runtime(contents),
+        *linkage.check_symbols(contents, torches),
+        *linkage.check_python(contents),
+        *linkage.check_torch(contents),
+        *linkage.check_private_runtime(contents),
         *linkage.check_run_paths(contents),
     )
     found = device_code.found_targets(own)
     return Report(path.name, findings, archs_in(found), gfx_in(found), tuple(rows), sizes)
-
-
-def _check_file(contents: Contents, expect: Expectations) -> list[Finding]:
-    platform = claims.check_platform(contents, expect)
-    return [*platform, *claims.check_names(contents), *claims.check_record(contents)]
 
 
 def _unread(contents: Binaries) -> list[Finding]:
@@ -153,21 +146,18 @@ def _verify_combined(contents: Contents, layout: Layout, expect: Expectations) -
         findings.append(Finding(COMBINED, "failed", message, "Combine it again.", loader))
     served = served_text(layout.records)
     for torch in unserved:
-        findings.append(
-            Finding(COMBINED, "failed", f"It has no build for {torch}, only for {served}.")
-        )
+        message = f"It has no build for {torch}, only for {served}."
+        findings.append(Finding(COMBINED, "failed", message))
     if not findings:
         message = f"It serves {served}, each with the libraries that its cell verified."
         findings.append(Finding(COMBINED, "passed", message))
 
-    sizes = device_code.measure(
-        contents.archive.path.stat().st_size, take_inventory(contents.binaries)
-    )
+    sizes = take_inventory(contents.binaries).sizes(contents.archive.path)
     findings += _merged(reports)
     findings += _check_requirement(contents, layout)
     findings += device_code.check_size(sizes, expect)
     findings += linkage.check_run_paths(contents)
-    findings += _check_file(contents, expect)
+    findings += claims.check_file(contents, expect)
     found = {target for report in reports.values() for target in targets_in(report.archs)}
     name = contents.archive.path.name
     return Report(name, tuple(findings), archs_in(found), (), _gpu_rows(reports), sizes)
@@ -178,11 +168,14 @@ def _expected_of(
 ) -> Expectations:
     """A torch that was given counts only for its own build. `unserved` collects any with none."""
     record, find_torches = build.record, expect.find_torches
+    own = torches_served([record])
+    if record.torch_abi == "tied":
+        own = SpecifierSet(f"=={record.torch.partition('+')[0]}")
 
     def own_torches(_: SpecifierSet, python: Release | None) -> list[TorchChoice]:
         assert find_torches is not None
         found = []
-        for choice in find_torches(_own_torch(record), python):
+        for choice in find_torches(own, python):
             torch = choice.exports
             if torch and choice.is_given:
                 facts = (torch.version, torch.cuda, torch.cxx11_abi)
@@ -199,12 +192,6 @@ def _expected_of(
     if record.backend == "cpu" and any(each.backend != "cpu" for each in layout.records):
         return dataclasses.replace(expect, archs=None, gpus=(), driver=None)
     return expect
-
-
-def _own_torch(record: BuildRecord) -> SpecifierSet:
-    if record.torch_abi == "tied":
-        return SpecifierSet(f"=={record.torch.partition('+')[0]}")
-    return torches_served([record])
 
 
 def _merged(reports: dict[str, Report]) -> Iterator[Finding]:
@@ -238,8 +225,6 @@ def _gpu_rows(reports: dict[str, Report]) -> tuple[GpuRow, ...]:
     rows = []
     for verdicts in by_gpu.values():
         for row, labels in verdicts.items():
-            is_unanimous = len(verdicts) == 1
-            rows.append(
-                row if is_unanimous else row._replace(gpu=f"{row.gpu} [{', '.join(labels)}]")
-            )
+            builds = f" [{', '.join(labels)}]" if len(verdicts) > 1 else ""
+            rows.append(row._replace(gpu=row.gpu + builds))
     return tuple(rows)

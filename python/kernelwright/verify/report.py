@@ -27,7 +27,6 @@ _NAMES_SHOWN = 3
 _LONGEST_NAME = 120
 _STD_STRING = "std::__cxx11::basic_string<char, std::char_traits<char>, std::allocator<char> >"
 _Table = tuple[Sequence[str], list[list[str]]]
-
 _WIDTH = 100
 _ORDER: tuple[Status, ...] = ("failed", "not-checked", "warning", "note", "passed")
 _VERDICTS = {
@@ -140,10 +139,6 @@ class Report:
     def failures(self) -> list[Finding]:
         return self.with_status("failed")
 
-    @property
-    def bytes_per_arch(self) -> Mapping[str, int]:
-        return self.sizes.per_arch
-
     def passes(self, *, strict: bool) -> bool:
         return self.ok and not (strict and self.with_status("not-checked"))
 
@@ -172,7 +167,7 @@ def or_passed(findings: Iterable[Finding], check: str, message: str) -> list[Fin
 
 
 def some_symbols(names: Iterable[str]) -> str:
-    """Name the first few symbols, demangled, and counts the rest."""
+    """Name the first few symbols, demangled, and count the rest."""
     every = set(names)
     spelled = {shortened(demangle(name)): 0 for name in heapq.nsmallest(_NAMES_SHOWN, every)}
     shown, rest = ", ".join(spelled), len(every) - len(spelled)

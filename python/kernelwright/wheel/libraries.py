@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from kernelwright.binary.elf import Elf
 from kernelwright.data import table
@@ -68,32 +68,31 @@ def installed_folders(name: str) -> list[str]:
     return [f"nvidia/{folder}/lib" for folder in (nvidia_package(name), *shared)]
 
 
-class Policy(NamedTuple):
-    #: The newest version of each family, such as GLIBCXX_3.4.24, and those that have no number.
-    ceilings: tuple[str, ...]
+def limits_of(platform: str) -> list[str]:
+    """Return the newest symbol version of each family that a manylinux tag allows.
 
-    def too_new(self, elf: Elf) -> list[str]:
-        """Return the symbol versions that `elf` needs of system libraries, and the tag forbids."""
-        asked = {version for name, version in elf.versions if provider_of(name) == "system"}
-        return sorted((version for version in asked if not self._allows(version)), key=_split)
-
-    def _allows(self, version: str) -> bool:
-        family, number = _split(version)
-        return any(family == name and number <= top for name, top in map(_split, self.ceilings))
-
-
-def policy_for(platform: str) -> Policy | None:
-    """Return the limits of a manylinux tag, or None for a tag that our table lacks."""
+    It is empty for a tag that our table lacks.
+    """
     head, _, rest = platform.partition("_")
     found = _TAG.fullmatch(f"manylinux_{_ALIASES[head]}_{rest}" if head in _ALIASES else platform)
     if not found:
-        return None
+        return []
     glibc = Release(int(found[1]), int(found[2]))
     rows = table("manylinux").get(found[3], {})
     older = [release for release in rows if Release.of(release) <= glibc]
-    if not older:
-        return None
-    return Policy((*rows[max(older, key=Release.of)].split(), f"GLIBC_{glibc}"))
+    return [*rows[max(older, key=Release.of)].split(), f"GLIBC_{glibc}"] if older else []
+
+
+def too_new(elf: Elf, platform: str) -> list[str]:
+    """Return the symbol versions that `elf` needs of system libraries, and the tag forbids."""
+    limits = [_split(version) for version in limits_of(platform)]
+
+    def is_allowed(version: str) -> bool:
+        family, number = _split(version)
+        return not limits or any(family == name and number <= top for name, top in limits)
+
+    asked = {version for name, version in elf.versions if provider_of(name) == "system"}
+    return sorted((version for version in asked if not is_allowed(version)), key=_split)
 
 
 def _split(version: str) -> tuple[str, tuple[int, ...]]:

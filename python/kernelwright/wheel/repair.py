@@ -30,9 +30,9 @@ from kernelwright.wheel.contents import Contents, read_contents, wanted_run_path
 from kernelwright.wheel.libraries import (
     TOO_NEW_ADVICE,
     graft_exclusions,
-    policy_for,
     provider_of,
     stem_of,
+    too_new,
 )
 
 _NOT_FOUND = re.compile(r'required library "(.+?)" could not be located')
@@ -95,9 +95,8 @@ def _refuse_unrepairable(built: Contents, platform: str | None) -> None:
             "See whether setup.py skips its extensions without a GPU, or hides compile errors.",
             code="no-compiled-code",
         )
-    policy = policy_for(platform) if platform else None
     for member, elf in built.binaries.items():
-        if policy and (versions := policy.too_new(elf)):
+        if platform and (versions := too_new(elf, platform)):
             raise WrongWheelError(
                 f"{member} needs {', '.join(versions)}, which {platform} doesn't have.",
                 TOO_NEW_ADVICE,

@@ -9,8 +9,8 @@ from kernelwright.launcher.command_line import read_nvcc
 from kernelwright.launcher.events import SpecificArchs
 from kernelwright.launcher.journal import Journal
 from kernelwright.record import BuildRecord
+from kernelwright.verify.device_code import RequiredTargets, recorded_targets
 from kernelwright.verify.report import Expectations
-from kernelwright.verify.verdicts import RequiredTargets, recorded_targets
 
 
 def overridden(folder, command, archs):
