@@ -102,7 +102,7 @@ def torch_build_needed(cuda: Release, *, is_tied: bool, shares_runtime: bool) ->
 def gpu_misfit(
     archs: ArchSet, cuda: Release, device: Capability, driver: Release | None = None
 ) -> str | None:
-    """Say why a binary can't run on a GPU, or returns None if it can.
+    """Say why a binary can't run on a GPU, or return None if it can.
 
     `cuda` compiled the binary, and `driver` is the newest CUDA that the driver supports, if known.
     A binary with no archs has no kernels of its own, and runs wherever CUDA's libraries do.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import sys
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from kernelwright import process
@@ -30,8 +29,8 @@ def call(function, *arguments):
         cuda.cuGetErrorName(status, ctypes.byref(name))
         raise RuntimeError(f"{function} gave {(name.value or b'error %d' % status).decode()}")
 
-def ask(function, *arguments, kind=ctypes.c_int):
-    value = kind()
+def ask(function, *arguments):
+    value = ctypes.c_int()
     call(function, ctypes.byref(value), *arguments)
     return value.value
 
@@ -44,8 +43,7 @@ try:
         device = ask("cuDeviceGet", index)
         call("cuDeviceGetName", text, len(text), device)
         major, minor = (ask("cuDeviceGetAttribute", key, device) for key in (75, 76))
-        memory = ask("cuDeviceTotalMem_v2", device, kind=ctypes.c_size_t)
-        answer["devices"].append([index, text.value.decode(), major, minor, memory])
+        answer["devices"].append([text.value.decode(), major, minor])
 except OSError as error:
     answer["problem"] = f"no NVIDIA driver could be loaded ({error})"
 except (RuntimeError, AttributeError) as error:
@@ -60,13 +58,9 @@ print(json.dumps(answer))
 """
 
 
-@dataclass(frozen=True)
-class Device:
-    #: As CUDA numbers it, after CUDA_VISIBLE_DEVICES.
-    index: int
+class Device(NamedTuple):
     name: str
     capability: Capability
-    memory_bytes: int = 0
 
     def __str__(self) -> str:
         return f"{self.name} ({Release(*self.capability)})"
@@ -106,10 +100,7 @@ def find_gpus(env: Environment) -> Gpus:
         return Gpus([], None, f"asking the NVIDIA driver ended in status {done.status}{last_words}")
 
     answer = json.loads(done.stdout.splitlines()[-1])
-    devices = [
-        Device(index, name, (major, minor), memory)
-        for index, name, major, minor, memory in answer["devices"]
-    ]
+    devices = [Device(name, (major, minor)) for name, major, minor in answer["devices"]]
     cuda = Release(answer["cuda"] // 1000, answer["cuda"] % 1000 // 10)
     driver = Driver(cuda, answer["version"]) if answer["cuda"] else None
     if devices:

@@ -189,10 +189,10 @@ class _GpuChecks:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         for marker in item.iter_markers("gpu"):
             wanted = marker.args[0] if marker.args else marker.kwargs.get("capability")
-            if self.suite_declares_marker and not _is_capability(wanted):
+            is_capability = isinstance(wanted, str) and _CAPABILITY.fullmatch(wanted)
+            if self.suite_declares_marker and not is_capability:
                 wanted = None  # It means something of the suite's own, such as a number of GPUs.
-            reason = _why_not(wanted, self.device)
-            if reason:
+            if reason := _why_not(wanted, self.device):
                 item.add_marker(pytest.mark.skip(reason=reason))
 
     @pytest.hookimpl(hookwrapper=True)
@@ -250,10 +250,6 @@ class _GpuChecks:
             counts["gpu_skipped"] = len(self.skipped_gpu_tests)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"format": 1, "counts": counts, "problems": self.problems()}))
-
-
-def _is_capability(text: object) -> bool:
-    return isinstance(text, str) and _CAPABILITY.fullmatch(text) is not None
 
 
 def _capability(text: object, origin: str) -> tuple[tuple[int, int], str]:

@@ -22,7 +22,6 @@ int cuGetErrorName(int error, const char** name) { *name = "CUDA_ERROR_NO_DEVICE
 int cuDeviceGetCount(int* count) { *count = (strlen(visible()) + 1) / 2; return 0; }
 int cuDeviceGet(int* card, int index) { *card = visible()[2 * index] - '0'; return 0; }
 int cuDeviceGetName(char* to, int size, int card) { strcpy(to, card ? "H100" : "L4"); return 0; }
-int cuDeviceTotalMem_v2(size_t* bytes, int card) { *bytes = (card ? 80ul : 24ul) << 30; return 0; }
 int cuDeviceGetAttribute(int* value, int key, int card) {
   *value = key == 75 ? (card ? 9 : 8) : key == 76 ? (card ? 0 : 9) : -1;
   return 0;
@@ -50,13 +49,13 @@ def env(driver_folder):
 
 def test_lists_the_devices_without_loading_the_driver_here(env, driver_folder):
     devices, driver, why_none = find_gpus(env())
-    assert devices == [Device(0, "L4", (8, 9), 24 << 30), Device(1, "H100", (9, 0), 80 << 30)]
+    assert devices == [Device("L4", (8, 9)), Device("H100", (9, 0))]
     assert (driver, why_none) == (Driver((12, 8), "570.86.15"), None)
     assert str(driver_folder) not in Path("/proc/self/maps").read_text()
 
 
 def test_only_the_second_card_is_visible(env):
-    assert find_gpus(env(CUDA_VISIBLE_DEVICES="1")).devices == [Device(0, "H100", (9, 0), 80 << 30)]
+    assert find_gpus(env(CUDA_VISIBLE_DEVICES="1")).devices == [Device("H100", (9, 0))]
 
 
 def test_says_when_the_devices_are_hidden(env):

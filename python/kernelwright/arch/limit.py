@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kernelwright.arch.gfx import is_gfx, processor_of
-from kernelwright.arch.gpu_names import gpu_named
+from kernelwright.arch.gpus import gpu_named, is_gfx, processor_of
 from kernelwright.arch.lists import builtin_sets, split_tokens
 from kernelwright.arch.request import ArchRequest
 from kernelwright.arch.sets import Arch, ArchSet, Capability

@@ -32,7 +32,7 @@ class ArchSupport(NamedTuple):
     nvcc_archs: Collection[Arch] | None = None
 
     def narrow(self, name: str, origin: str, note: Reporter) -> ArchSet:
-        """Return the part of a built-in set that the toolkit builds, and says what it lacks."""
+        """Return the part of a built-in set that the toolkit builds, and say what it lacks."""
         whole = ArchSet.from_canonical(builtin_sets()[name])
         lacking = [arch for arch in whole.archs if not self.builds(arch)]
         kept = whole.only(set(whole.archs) - set(lacking))
@@ -45,7 +45,7 @@ class ArchSupport(NamedTuple):
         return kept
 
     def require(self, archs: ArchSet, origin: str) -> ArchSet:
-        """Return `archs`, or raises for the first that the toolkit can't build."""
+        """Return `archs`, or raise for the first that the toolkit can't build."""
         for arch in archs.archs:
             if not self.builds(arch):
                 raise self._refusal(arch, origin)
@@ -85,9 +85,6 @@ class ArchSupport(NamedTuple):
         return ArchError(
             f"{origin}: CUDA {self.cuda} can't build {arch}.", advice, code="arch-unsupported"
         )
-
-
-ANY_TOOLKIT = ArchSupport()
 
 
 def read_arch(token: str) -> ArchSet | None:

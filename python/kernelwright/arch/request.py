@@ -10,15 +10,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kernelwright.arch.gpu_names import gpu_named, with_names_joined
-from kernelwright.arch.lists import (
-    ANY_TOOLKIT,
-    ArchSupport,
-    PtxChoice,
-    builtin_sets,
-    read_arch,
-    split_tokens,
-)
+from kernelwright.arch.gpus import gpu_named, with_names_joined
+from kernelwright.arch.lists import ArchSupport, PtxChoice, builtin_sets, read_arch, split_tokens
 from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.errors import ArchError, did_you_mean
 from kernelwright.reporting import Reporter, say, to_nowhere
@@ -28,6 +21,8 @@ from kernelwright.versions import Release
 FindDevices = Callable[[], Collection[Capability]]
 #: Where a request can come from, best first. `config.archs.requested_archs` chooses.
 Source = Literal["given", "variable", "gpus", "project", "default"]
+
+_ANY_TOOLKIT = ArchSupport()
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,7 @@ class ArchRequest:
         is_set = name in self.named or (name in builtin_sets() and "+" not in name)
         return name if name and is_set else None
 
-    def resolve(self, toolkit: ArchSupport = ANY_TOOLKIT, note: Reporter = to_nowhere) -> ArchSet:
+    def resolve(self, toolkit: ArchSupport = _ANY_TOOLKIT, note: Reporter = to_nowhere) -> ArchSet:
         """Return the archs for `toolkit` to build.
 
         A built-in set loses the archs that the toolkit lacks, and `note` is told. Any other arch
@@ -74,7 +69,7 @@ class ArchRequest:
         return self._with_chosen_ptx(archs)
 
     def resolve_aloud(self, toolkit: ArchSupport) -> ArchSet:
-        """Resolve the request, and tells the user what will be built and why."""
+        """Resolve the request, and tell the user what will be built and why."""
         archs = self.resolve(toolkit, say)
         say(f"Building for {archs}, from {self.origin}.")
         return archs

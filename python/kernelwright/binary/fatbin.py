@@ -22,7 +22,6 @@ from kernelwright.binary.tables import (
     ELF64_LITTLE_ENDIAN,
     MAX_BLOCK_BYTES,
     DamagedBinaryError,
-    Section,
     read_at,
     read_sections,
     read_symbols,
@@ -105,10 +104,8 @@ class Fatbin:
 
     @property
     def archs(self) -> ArchSet:
-        return ArchSet(self.archs_of("sass"), self.archs_of("ptx"))
-
-    def archs_of(self, kind: Kind) -> frozenset[Arch]:
-        return frozenset(image.arch for image in self.images if image.kind == kind)
+        sass = frozenset(image.arch for image in self.images if image.kind == "sass")
+        return ArchSet(sass, frozenset(image.arch for image in self.images if image.kind == "ptx"))
 
 
 class _Entry(NamedTuple):
@@ -152,25 +149,19 @@ def read_fatbins(path: Path) -> Iterator[Fatbin]:
     with path.open("rb") as file:
         sections = read_sections(file)
         for name in (FATBINS, _RELOCATABLE):
-            if section := section_named(sections, name):
-                yield from _fatbins_in(file, path, section)
-
-
-def _fatbins_in(file: IO[bytes], path: Path, section: Section) -> Iterator[Fatbin]:
-    """Yield the fatbins that lie one after the other in a section."""
-    position, end = section.offset, section.offset + section.size
-    while (position := skip_padding(file, position, end)) + FATBIN_HEADER.size <= end:
-        magic, header_bytes, body_bytes = FATBIN_HEADER.unpack(
-            read_at(file, position, FATBIN_HEADER.size)
-        )
-        start = position + header_bytes
-        if magic != FATBIN_MAGIC or header_bytes < FATBIN_HEADER.size or start + body_bytes > end:
-            raise DamagedBinaryError(f"{section.name} has no valid fatbin at byte {position}")
-        position = start + body_bytes
-        found = list(_images(file, path, start, position))
-        images = tuple(each for each in found if isinstance(each, Image))
-        unknown = {each for each in found if isinstance(each, int) and each != _INDEX}
-        yield Fatbin(images, section.name == _RELOCATABLE, frozenset(unknown))
+            section = section_named(sections, name)
+            position, end = (section.offset, section.offset + section.size) if section else (0, 0)
+            while (position := skip_padding(file, position, end)) + FATBIN_HEADER.size <= end:
+                header = read_at(file, position, FATBIN_HEADER.size)
+                magic, header_bytes, body_bytes = FATBIN_HEADER.unpack(header)
+                start = position + header_bytes
+                if magic != FATBIN_MAGIC or header_bytes < len(header) or start + body_bytes > end:
+                    raise DamagedBinaryError(f"{name} has no valid fatbin at byte {position}")
+                position = start + body_bytes
+                found = list(_images(file, path, start, position))
+                images = tuple(each for each in found if isinstance(each, Image))
+                unknown = {each for each in found if isinstance(each, int) and each != _INDEX}
+                yield Fatbin(images, name == _RELOCATABLE, frozenset(unknown))
 
 
 def _images(file: IO[bytes], path: Path, position: int, end: int) -> Iterator[Image | int]:
@@ -223,7 +214,7 @@ def _concatenated(
 def _content(path: Path, start: int, entry: _Entry) -> bytes:
     with path.open("rb") as file:
         stored = read_at(file, start, entry.packed_bytes or entry.padded_bytes)
-    return unpack(stored, entry.compression, entry.unpacked_bytes)
+    return _unpack(stored, entry.compression, entry.unpacked_bytes)
 
 
 def _ptx_code(text: bytes) -> Code:
@@ -258,7 +249,7 @@ class CodeObject(NamedTuple):
 
 
 def read_bundles(
-    path: Path, before_unpacking: Callable[[int], object] = lambda size: None
+    path: Path, before_unpacking: Callable[[int], object]
 ) -> Iterator[list[CodeObject]]:
     """Yield the code objects of each compiled source in a binary.
 
@@ -283,18 +274,18 @@ def _plain_bundle(file: IO[bytes], start: int) -> tuple[list[CodeObject], int]:
         raise DamagedBinaryError(f"{_BUNDLES} has no valid bundle at byte {start}")
     found, position, covered = [], 32, 0
     for _ in range(count):
-        offset, size, id_size = _BUNDLE_ENTRY.unpack(
-            read_at(file, start + position, _BUNDLE_ENTRY.size)
-        )
+        entry = read_at(file, start + position, _BUNDLE_ENTRY.size)
+        offset, size, id_size = _BUNDLE_ENTRY.unpack(entry)
         if id_size > _LONGEST_ID or (size and offset < covered):
             raise DamagedBinaryError(f"the bundle at byte {start} has a malformed entry")
-        entry_id = read_at(file, start + position + _BUNDLE_ENTRY.size, id_size).decode(
-            errors="replace"
-        )
-        position += _BUNDLE_ENTRY.size + id_size
+        entry_id = read_at(file, start + position + len(entry), id_size).decode(errors="replace")
+        position += len(entry) + id_size
         covered = max(covered, offset + size)
         if size and "-gfx" in entry_id:  # as in hipv4-amdgcn-amd-amdhsa--gfx90a:xnack-
-            kernels = _kernels(io.BytesIO(read_at(file, start + offset, size)))
+            code = io.BytesIO(read_at(file, start + offset, size))
+            symbols = read_symbols(code, read_sections(code), ".dynsym")
+            sizes = {symbol.name: symbol.size for symbol in symbols if symbol.defined}
+            kernels = {name: sizes[name] for name in sizes if name + _DESCRIPTOR in sizes}
             found.append(CodeObject(entry_id[entry_id.index("-gfx") + 1 :], size, kernels))
     return found, max(position, covered)
 
@@ -312,7 +303,7 @@ def _compressed_bundle(
         raise DamagedBinaryError(f"the bundle at byte {start} is empty")
     before_unpacking(unpacked)
     stored = read_at(file, start + header.size, size - header.size)
-    plain = io.BytesIO(unpack(stored, _METHODS.get(method, "unknown"), unpacked))
+    plain = io.BytesIO(_unpack(stored, _METHODS.get(method, "unknown"), unpacked))
     # Its targets are compressed together, so each is given its share.
     shares = [
         each._replace(stored_bytes=each.stored_bytes * size // unpacked)
@@ -321,14 +312,7 @@ def _compressed_bundle(
     return shares, size
 
 
-def _kernels(code: IO[bytes]) -> dict[str, int]:
-    """Return the size of each kernel in a code object, by mangled name."""
-    symbols = read_symbols(code, read_sections(code), ".dynsym")
-    sizes = {symbol.name: symbol.size for symbol in symbols if symbol.defined}
-    return {name: size for name, size in sizes.items() if name + _DESCRIPTOR in sizes}
-
-
-def unpack(stored: bytes, compression: Compression, size: int) -> bytes:
+def _unpack(stored: bytes, compression: Compression, size: int) -> bytes:
     """Return the decompressed bytes of an image whose header gives their number as `size`."""
     if compression == "none":
         return stored

@@ -81,7 +81,7 @@ class Symbol(NamedTuple):
 
 
 def read_at(file: IO[bytes], offset: int, size: int) -> bytes:
-    """Return exactly `size` bytes from `offset`, or raises DamagedBinaryError."""
+    """Return exactly `size` bytes from `offset`, or raise DamagedBinaryError."""
     if size > MAX_BLOCK_BYTES:
         raise DamagedBinaryError(f"it has a block of {size} bytes; the limit is {MAX_BLOCK_BYTES}")
     if offset + size > file.seek(0, os.SEEK_END):

@@ -58,9 +58,8 @@ class TorchExports:
 
     def holder_of(self, symbol: str) -> str | None:
         """Return the name of the library that exports `symbol`, or None."""
-        return next(
-            (name for name, each in self.libraries.items() if symbol in each.exported), None
-        )
+        holders = (name for name, each in self.libraries.items() if symbol in each.exported)
+        return next(holders, None)
 
     def save(self, path: Path) -> None:
         libraries = {
@@ -86,14 +85,10 @@ class TorchExports:
             return None
 
 
-def read_library(path: Path) -> Library:
-    elf = read_elf(path)
-    return Library(elf.needed, elf.exported, elf.data_types)
-
-
 def linked_libraries(folder: Path) -> dict[str, Library]:
     files = sorted(path for path in folder.glob("*.so") if LINKED_LIBRARY.fullmatch(path.name))
-    return {path.name: read_library(path) for path in files}
+    linkages = map(read_elf, files)
+    return {elf.path.name: Library(elf.needed, elf.exported, elf.data_types) for elf in linkages}
 
 
 def cudart_major(library: str) -> int | None:

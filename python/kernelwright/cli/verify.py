@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelwright.arch.gfx import read_gfx
+from kernelwright.arch.gpus import read_gfx
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cli.options import Commands, add_command
 from kernelwright.config import load_config

@@ -161,9 +161,7 @@ def _conflict(
 
 
 def _is_only_linked(library: str, cell: CellWheel) -> bool:
-    is_module = any(
-        symbol.startswith(MODULE_ENTRIES) for symbol in cell.libraries[library].exported
-    )
+    is_module = any(name.startswith(MODULE_ENTRIES) for name in cell.libraries[library].exported)
     return not is_module and any(library in linked for linked in cell.dependencies.values())
 
 

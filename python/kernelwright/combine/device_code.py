@@ -19,7 +19,6 @@ from kernelwright.binary.tables import (
     SECTION,
     SYMBOL,
     Section,
-    Symbol,
     read_sections,
     read_symbols,
     section_named,
@@ -30,9 +29,10 @@ from kernelwright.combine.layout import Edits
 _HEADER = struct.Struct("<18xH12xQ16xH")
 #: The places in that header of the two tables' offsets, and of the number of segments.
 _TABLES_AT, _SEGMENT_COUNT_AT = 32, 56
-SEGMENT = struct.Struct("<IIQQQQQQ")
-RELOCATION = struct.Struct("<QIIq")
-TAG = struct.Struct("<qQ")
+_SEGMENT = struct.Struct("<IIQQQQQQ")
+#: Its address, type, symbol and addend.
+_RELOCATION = struct.Struct("<QIIq")
+_TAG = struct.Struct("<qQ")
 
 _DT_NEEDED = 1
 #: NEEDED, SONAME, RPATH and RUNPATH.
@@ -47,6 +47,8 @@ _POINTER_IN_WRAPPER = 8
 _PT_LOAD, _PT_PHDR = 1, 6
 _DT_RELACOUNT = 0x6FFFFFF9
 _GLOBAL_OBJECT = 0x11
+#: The types of relocation, by machine.
+_RELATIVE, _ABSOLUTE, _GOT_ENTRY = {62: 8, 183: 1027}, {62: 1, 183: 257}, {62: 6, 183: 1025}
 
 
 class UnusualLibraryError(Exception):
@@ -64,13 +66,6 @@ class Segment(NamedTuple):
     alignment: int
 
 
-class Relocation(NamedTuple):
-    address: int
-    type: int
-    symbol: int
-    addend: int
-
-
 class EditedLibrary:
     """A library in memory. Its headers and symbols stay as they were before any edit."""
 
@@ -81,10 +76,10 @@ class EditedLibrary:
         if not self.data.startswith(ELF64_LITTLE_ENDIAN):
             raise UnusualLibraryError("it is not a 64-bit little-endian library")
         self.machine, segments_at, count = _HEADER.unpack_from(self.data)
-        self.segments = [Segment(*row) for _, row in self._rows(SEGMENT, segments_at, count)]
+        self.segments = [Segment(*row) for _, row in self._rows(_SEGMENT, segments_at, count)]
         with path.open("rb") as file:
             self.sections = read_sections(file)
-            self.symbols: list[Symbol] = list(read_symbols(file, self.sections, ".dynsym"))
+            self.symbols = list(read_symbols(file, self.sections, ".dynsym"))
 
     def has_section(self, name: str) -> bool:
         return section_named(self.sections, name) is not None
@@ -112,14 +107,16 @@ class EditedLibrary:
         start, length = self.section(".dynstr").offset + name_at, len(new.encode())
         assert length == len(self.name(name_at).encode())
         used = [symbol.name_at for symbol in self.symbols]
-        used += [value for _, (tag, value) in self.table(".dynamic", TAG) if tag in _TAGS_WITH_TEXT]
+        used += [
+            value for _, (tag, value) in self.table(".dynamic", _TAG) if tag in _TAGS_WITH_TEXT
+        ]
         is_tail = self.data[start - 1] != 0
         if is_tail or sum(name_at <= each < name_at + length for each in used) != 1:
             raise UnusualLibraryError(f"the name {self.name(name_at)} is part of another")
         self.patch(start, new.encode())
 
     def change_needed(self, new_names: dict[str, str]) -> None:
-        for _, (tag, name_at) in self.table(".dynamic", TAG):
+        for _, (tag, name_at) in self.table(".dynamic", _TAG):
             if tag == _DT_NEEDED and self.name(name_at) in new_names:
                 self.change_name(name_at, new_names[self.name(name_at)])
 
@@ -130,15 +127,6 @@ class EditedLibrary:
             raise UnusualLibraryError("one of its tables is cut short")
         for offset in range(start, start + count * row.size, row.size):
             yield offset, row.unpack_from(self.data, offset)
-
-
-class _RelocationTypes(NamedTuple):
-    relative: int
-    absolute: int
-    got_entry: int
-
-
-_BY_MACHINE = {62: _RelocationTypes(8, 1, 6), 183: _RelocationTypes(1027, 257, 1025)}
 
 
 class Fatbin(NamedTuple):
@@ -153,6 +141,8 @@ def movable_fatbins(library: EditedLibrary) -> list[Fatbin]:
     """List the library's fatbins. Raise if anything but their wrappers might use them."""
     if library.has_section("__nv_relfatbin"):
         raise UnusualLibraryError("it has relocatable device code")
+    if library.machine not in _RELATIVE:
+        raise UnusualLibraryError("it is for neither x86-64 nor aarch64")
     section = library.section(FATBINS)
     if any(symbol.home and section.holds(symbol.value) for symbol in library.symbols):
         raise UnusualLibraryError("it exports its device code")
@@ -173,43 +163,36 @@ def movable_fatbins(library: EditedLibrary) -> list[Fatbin]:
 def move_out(
     library: EditedLibrary, fatbins: Sequence[Fatbin], places: Sequence[int], symbol_name: str
 ) -> Edits:
-    """Point each wrapper at `symbol_name` plus its place, and cuts the fatbins out of the file."""
+    """Point each wrapper at `symbol_name` plus its place, and cut the fatbins out of the file."""
     symbol = _take_spare_symbol(library, symbol_name)
-    absolute = _relocation_types(library).absolute
+    absolute = _ABSOLUTE[library.machine]
     for fatbin, place in zip(fatbins, places, strict=True):
-        address = RELOCATION.unpack_from(library.data, fatbin.relocation_at)[0]
-        library.patch(fatbin.relocation_at, RELOCATION.pack(address, absolute, symbol, place))
+        address = _RELOCATION.unpack_from(library.data, fatbin.relocation_at)[0]
+        library.patch(fatbin.relocation_at, _RELOCATION.pack(address, absolute, symbol, place))
     # The dynamic linker takes this many rows for relative ones without looking at them.
     first_changed = min(fatbin.relocation_at for fatbin in fatbins)
-    still_relative = (first_changed - library.section(".rela.dyn").offset) // RELOCATION.size
-    for offset, (tag, count) in library.table(".dynamic", TAG):
+    still_relative = (first_changed - library.section(".rela.dyn").offset) // _RELOCATION.size
+    for offset, (tag, count) in library.table(".dynamic", _TAG):
         if tag == _DT_RELACOUNT:
-            library.patch(offset, TAG.pack(tag, min(count, still_relative)))
+            library.patch(offset, _TAG.pack(tag, min(count, still_relative)))
     section = library.section(FATBINS)
     cut = _cut_out(library, section)
     moved = [(each.offset, place, each.size) for each, place in zip(fatbins, places, strict=True)]
     return Edits(library.patches, (section.offset, section.size), cut, moved)
 
 
-def _relocation_types(library: EditedLibrary) -> _RelocationTypes:
-    if library.machine not in _BY_MACHINE:
-        raise UnusualLibraryError("it is for neither x86-64 nor aarch64")
-    return _BY_MACHINE[library.machine]
-
-
 def _pointers_into(library: EditedLibrary, section: Section) -> list[tuple[int, int]]:
     """Return the address that each wrapper points at, and the offset of its relocation."""
-    wrappers, relative = library.section(_WRAPPERS), _relocation_types(library).relative
+    wrappers = library.section(_WRAPPERS)
     expected = set()
     for offset, start in library.table(_WRAPPERS, _WRAPPER):
         if start != _WRAPPER_START:
             raise UnusualLibraryError("it has a fatbin wrapper of an unknown kind")
         expected.add(offset - wrappers.offset + wrappers.address + _POINTER_IN_WRAPPER)
     found = {}
-    for offset, row in library.table(".rela.dyn", RELOCATION):
-        relocation = Relocation(*row)
-        if relocation.type == relative and section.holds(relocation.addend):
-            found[relocation.address] = (relocation.addend, offset)
+    for offset, (address, kind, _, addend) in library.table(".rela.dyn", _RELOCATION):
+        if kind == _RELATIVE[library.machine] and section.holds(addend):
+            found[address] = (addend, offset)
     if library.has_section(".relr.dyn") or not found or found.keys() != expected:
         raise UnusualLibraryError("its pointers to device code are not just those of its wrappers")
     return list(found.values())
@@ -221,17 +204,16 @@ def _require_padding(library: EditedLibrary, start: int, end: int) -> None:
 
 
 def _take_spare_symbol(library: EditedLibrary, name: str) -> int:
-    """Rename the spare symbol and makes it a required one. Return its row."""
+    """Rename the spare symbol and make it a required one. Return its row."""
     spare = next((each for each in library.symbols if each.name == SPARE_SYMBOL), None)
     if spare is None or spare.defined or library.has_section(".tm_clone_table"):
         raise UnusualLibraryError("it has no spare symbol")
-    for offset, fields in library.table(".rela.dyn", RELOCATION):
-        relocation = Relocation(*fields)
-        if relocation.symbol == spare.row:
-            if relocation.type != _relocation_types(library).got_entry:
+    for offset, (_, kind, symbol, _) in library.table(".rela.dyn", _RELOCATION):
+        if symbol == spare.row:
+            if kind != _GOT_ENTRY[library.machine]:
                 raise UnusualLibraryError("it uses its spare symbol")
             # The entry stays zero, as it does for a weak symbol that nothing defines.
-            library.patch(offset, bytes(RELOCATION.size))
+            library.patch(offset, bytes(_RELOCATION.size))
     library.change_name(spare.name_at, name)
     required = SYMBOL.pack(spare.name_at, _GLOBAL_OBJECT, spare.other, 0, 0, 0)
     library.patch(library.section(".dynsym").offset + spare.row * SYMBOL.size, required)
@@ -246,7 +228,7 @@ def _cut_out(library: EditedLibrary, section: Section) -> tuple[int, int]:
     """
     holder = _segment_holding(library, section)
     segments_at = section.offset + -section.offset % 8
-    sections_at = segments_at + (len(library.segments) + 1) * SEGMENT.size
+    sections_at = segments_at + (len(library.segments) + 1) * _SEGMENT.size
     start = sections_at + len(library.sections) * SECTION.size
     # What follows keeps its alignment, and at least one byte is left for the second segment.
     room = section.offset + section.size - start - 1
@@ -259,10 +241,8 @@ def _cut_out(library: EditedLibrary, section: Section) -> tuple[int, int]:
         if segment is holder:
             segments += _split(segment, start, size)
         elif segment.type == _PT_PHDR:
-            address, length = (
-                segments_at - holder.offset + holder.address,
-                sections_at - segments_at,
-            )
+            address = segments_at - holder.offset + holder.address
+            length = sections_at - segments_at
             segments.append(
                 Segment(_PT_PHDR, segment.flags, segments_at, address, address, length, length, 8)
             )
@@ -281,11 +261,10 @@ def _cut_out(library: EditedLibrary, section: Section) -> tuple[int, int]:
 
     library.patch(_TABLES_AT, struct.pack("<QQ", segments_at, sections_at))
     library.patch(_SEGMENT_COUNT_AT, struct.pack("<H", len(segments)))
-    tables = [SEGMENT.pack(*each) for each in segments] + [each.packed() for each in sections]
-    kept = (bytes(segments_at - section.offset) + b"".join(tables)).ljust(
-        section.size - size, b"\0"
-    )
-    library.data[section.offset : section.offset + section.size] = kept
+    tables = [_SEGMENT.pack(*each) for each in segments] + [each.packed() for each in sections]
+    kept = bytes(segments_at - section.offset) + b"".join(tables)
+    end = section.offset + section.size
+    library.data[section.offset : end] = kept.ljust(section.size - size, b"\0")
     return start, size
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelwright.binary.fatbin import FATBINS
 from kernelwright.binary.tables import DamagedBinaryError, read_at, read_sections, section_named
-from kernelwright.combine.cell_wheels import CellWheel, Settled, make_alike, settle, with_torches
+from kernelwright.combine.cell_wheels import CellWheel, make_alike, settle, with_torches
 from kernelwright.combine.layout import (
     LAYOUT_NAME,
     Build,
@@ -21,7 +21,7 @@ from kernelwright.combine.layout import (
     torches_served,
     unbound_to_torch,
 )
-from kernelwright.combine.libraries import forwarded_symbols, needing_loaders, store_libraries
+from kernelwright.combine.libraries import store_libraries
 from kernelwright.combine.loader import LoaderCompiler
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, WrongWheelError
@@ -51,7 +51,7 @@ def join(
         make_alike(cells)
         settled = settle(cells, choices)
         compiler = LoaderCompiler(host, folder, env)
-        layout, libraries = _libraries(cells, settled, channel, compiler, folder)
+        layout, libraries = store_libraries(cells, settled, channel, compiler, folder)
 
         # Whoever knows only of one record reads that of the newest build for a GPU.
         newest = max(reversed(layout.records), key=lambda record: record.backend == "cuda")
@@ -89,50 +89,6 @@ def _require_choosable(cells: Sequence[CellWheel]) -> None:
                 "Exclude one.",
                 code="not-combinable",
             )
-
-
-def _libraries(
-    cells: Sequence[CellWheel],
-    settled: Settled,
-    channel: str,
-    compiler: LoaderCompiler,
-    folder: Path,
-) -> tuple[Layout, dict[str, Member]]:
-    """Return the layout, and every library of the combined wheel."""
-    chosen = needing_loaders(cells, settled.partial) & settled.libraries
-    plain = settled.libraries - chosen
-    members = {name: cell.members[name] for cell in cells for name in plain & cell.members.keys()}
-    _require_no_linking_programs(cells, settled, chosen)
-
-    stored = store_libraries(cells, chosen, folder)
-    files, kernels = dict(stored.files), None
-    if stored.kernels:
-        kernels = f"{cells[0].stem.partition('-')[0]}.libs/kernels.build"
-        files[kernels] = compiler.kernels(stored.kernels, stored.kernels_symbol)
-    builds = [
-        Build(cell.record, libraries, sorted(plain - cell.members.keys()))
-        for cell, libraries in zip(cells, stored.by_cell, strict=True)
-    ]
-    layout, archive = Layout(channel, builds, kernels), cells[0].contents.archive
-    for name in sorted(chosen):
-        exports = forwarded_symbols(cells, name)
-        files[name] = compiler.loader(name, exports, layout, archive.name, archive.version.public)
-    for name, path in files.items():
-        members[name] = file_member(path)._replace(executable=True)
-    return layout, members
-
-
-def _require_no_linking_programs(
-    cells: Sequence[CellWheel], settled: Settled, loaders: set[str]
-) -> None:
-    for cell in cells:
-        for name in sorted(cell.dependencies.keys() & settled.files.keys()):
-            if linked := sorted(loaders.intersection(cell.dependencies[name])):
-                raise ConfigError(
-                    f"{name} links {linked[0]}, which a combined wheel can load only into Python.",
-                    "Leave that program out of the wheel, or leave out `combine`.",
-                    code="not-combinable",
-                )
 
 
 def restore(contents: Contents, layout: Layout, build: Build, folder: Path) -> Path:

@@ -77,11 +77,7 @@ class Layout:
     @property
     def stored_as(self) -> dict[str, str]:
         """Map each stored library to the loader that stands for it."""
-        return {
-            stored.file: member
-            for build in self.builds
-            for member, stored in build.libraries.items()
-        }
+        return {each.file: name for build in self.builds for name, each in build.libraries.items()}
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(self)
@@ -226,11 +222,7 @@ def _floor(record: BuildRecord) -> Release:
 
 def _loads_under(record: BuildRecord, version: str, cxx11_abi: bool | None) -> bool:
     release, is_stable = Release.of(version), record.torch_abi == "stable"
-    if (
-        not is_stable
-        and None not in (cxx11_abi, record.cxx11_abi)
-        and cxx11_abi != record.cxx11_abi
-    ):
+    if not is_stable and {cxx11_abi, record.cxx11_abi} == {True, False}:
         return False
     if release == _floor(record):
         return not Version(version).is_prerelease

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import posixpath
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.binary.fatbin import FATBINS
-from kernelwright.binary.tables import read_sections, read_symbols
-from kernelwright.combine.cell_wheels import CellWheel
+from kernelwright.binary.tables import read_sections, read_symbols, section_named
+from kernelwright.combine.cell_wheels import CellWheel, Settled
 from kernelwright.combine.device_code import (
     SPARE_SYMBOL,
     EditedLibrary,
@@ -21,10 +19,12 @@ from kernelwright.combine.device_code import (
     movable_fatbins,
     move_out,
 )
-from kernelwright.combine.layout import Edits, Stored
-from kernelwright.errors import WrongWheelError
+from kernelwright.combine.layout import Build, Edits, Layout, Stored
+from kernelwright.combine.loader import LoaderCompiler
+from kernelwright.errors import ConfigError, WrongWheelError
 from kernelwright.files import digest
 from kernelwright.reporting import say
+from kernelwright.wheel.archive import Member, file_member
 
 _STRONG, _THREAD_LOCAL = 1, 6
 _ALIGNMENT = 64
@@ -36,23 +36,56 @@ class _Version(NamedTuple):
     cell: CellWheel
     member: str
 
-    @property
-    def path(self) -> Path:
-        return self.cell.libraries[self.member].path
+
+def store_libraries(
+    cells: Sequence[CellWheel],
+    settled: Settled,
+    channel: str,
+    compiler: LoaderCompiler,
+    folder: Path,
+) -> tuple[Layout, dict[str, Member]]:
+    """Return the layout, and every library of the combined wheel."""
+    chosen = _needing_loaders(cells, settled.partial) & settled.libraries
+    plain = settled.libraries - chosen
+    _require_no_linking_programs(cells, settled, chosen)
+    names, versions = _name_versions(cells, chosen)
+    # The symbol is global in the process, so it is named by all that decides the kernels' places.
+    checksums = [cell.checksums.get(member, "") for cell in cells for member in sorted(chosen)]
+    symbol = f"__kw_{digest(cells[0].stem, *checksums)}"[: len(SPARE_SYMBOL)]
+    fatbins = _fatbins_worth_sharing(versions, symbol)
+    shared = _SharedKernels(folder / "kernels", [set(each.values()) for each in names])
+
+    files, edits = {}, {}
+    for index, (file, version) in enumerate(versions.items()):
+        library = _linked_to_own_build(version, names[cells.index(version.cell)])
+        edits[file] = Edits(library.patches)
+        if file in fatbins:
+            places = [shared.add(file, library, fatbin) for fatbin in fatbins[file]]
+            edits[file] = move_out(library, fatbins[file], places, symbol)
+        files[file] = folder / f"library-{index}"
+        files[file].write_bytes(library.data)
+    kernels = None
+    if fatbins:
+        kernels = f"{cells[0].stem.partition('-')[0]}.libs/kernels.build"
+        files[kernels] = compiler.kernels(shared.path, symbol)
+
+    builds = []
+    for cell, own in zip(cells, names, strict=True):
+        stored = {
+            name: Stored(file, cell.checksums[name], edits[file]) for name, file in own.items()
+        }
+        builds.append(Build(cell.record, stored, sorted(plain - cell.members.keys())))
+    layout, archive = Layout(channel, builds, kernels), cells[0].contents.archive
+    for name in sorted(chosen):
+        exports = _forwarded_symbols(cells, name)
+        files[name] = compiler.loader(name, exports, layout, archive.name, archive.version.public)
+    members = {name: cell.members[name] for cell in cells for name in plain & cell.members.keys()}
+    for name, path in files.items():
+        members[name] = file_member(path)._replace(executable=True)
+    return layout, members
 
 
-@dataclass
-class StoredLibraries:
-    #: What each cell's build lists, in the order of the cells.
-    by_cell: list[dict[str, Stored]] = field(default_factory=list)
-    #: The content of each new member.
-    files: dict[str, Path] = field(default_factory=dict)
-    #: The shared fatbins, one after another, and the symbol that is to mark their start.
-    kernels: Path | None = None
-    kernels_symbol: str = ""
-
-
-def needing_loaders(cells: Sequence[CellWheel], also: Collection[str]) -> set[str]:
+def _needing_loaders(cells: Sequence[CellWheel], also: Collection[str]) -> set[str]:
     """Return the libraries that differ or call torch's C++, and those that link one of them."""
     chosen = set(also)
     for cell in cells:
@@ -60,16 +93,13 @@ def needing_loaders(cells: Sequence[CellWheel], also: Collection[str]) -> set[st
         for member, checksum in cell.checksums.items():
             if any(other.checksums.get(member, checksum) != checksum for other in cells):
                 chosen.add(member)
-    linking = {
-        member
-        for cell in cells
-        for member in cell.libraries
-        if chosen.intersection(cell.dependencies[member])
-    }
+    linking = set()
+    for cell in cells:
+        linking |= {each for each in cell.libraries if chosen.intersection(cell.dependencies[each])}
     return chosen | linking
 
 
-def forwarded_symbols(cells: Sequence[CellWheel], member: str) -> set[str]:
+def _forwarded_symbols(cells: Sequence[CellWheel], member: str) -> set[str]:
     """Return what a loader offers: the exports of its library and of those that it links.
 
     Instances of templates and inline functions are left out, unless another library needs them.
@@ -89,40 +119,17 @@ def forwarded_symbols(cells: Sequence[CellWheel], member: str) -> set[str]:
     return names
 
 
-def store_libraries(
-    cells: Sequence[CellWheel], members: Collection[str], folder: Path
-) -> StoredLibraries:
-    names, versions = _name_versions(cells, members)
-    fatbins = _fatbins_worth_sharing(versions)
-    # The symbol is global in the process, so it is named by all that decides the kernels' places.
-    checksums = [cell.checksums.get(member, "") for cell in cells for member in sorted(members)]
-    symbol = f"__kw_{digest(cells[0].stem, *checksums)}"[: len(SPARE_SYMBOL)]
-    kernels = SharedKernels(folder / "kernels", [set(each.values()) for each in names])
-
-    result, edits = StoredLibraries(), {}
-    for index, (file, version) in enumerate(versions.items()):
-        own_names = names[cells.index(version.cell)]
-        library = _linked_to_own_build(version, own_names)
-        edits[file] = Edits(library.patches)
-        if file in fatbins:
-            try:
-                with kernels.adding(file, version.path, fatbins[file]) as places:
-                    edits[file] = move_out(library, fatbins[file], places, symbol)
-            except UnusualLibraryError as reason:
-                _say_kept_whole(version, reason)
-                library = _linked_to_own_build(version, own_names)
-                edits[file] = Edits(library.patches)
-        result.files[file] = folder / f"library-{index}"
-        result.files[file].write_bytes(library.data)
-
-    for cell, files in zip(cells, names, strict=True):
-        listed = {
-            name: Stored(file, cell.checksums[name], edits[file]) for name, file in files.items()
-        }
-        result.by_cell.append(listed)
-    if kernels.path.exists():
-        result.kernels, result.kernels_symbol = kernels.path, symbol
-    return result
+def _require_no_linking_programs(
+    cells: Sequence[CellWheel], settled: Settled, loaders: set[str]
+) -> None:
+    for cell in cells:
+        for name in sorted(cell.dependencies.keys() & settled.files.keys()):
+            if linked := sorted(loaders.intersection(cell.dependencies[name])):
+                raise ConfigError(
+                    f"{name} links {linked[0]}, which a combined wheel can load only into Python.",
+                    "Leave that program out of the wheel, or leave out `combine`.",
+                    code="not-combinable",
+                )
 
 
 def _name_versions(
@@ -160,76 +167,61 @@ def _stored_name(member: str, label: str, content: str, is_linked: bool) -> str:
 
 
 def _linked_to_own_build(version: _Version, files: dict[str, str]) -> EditedLibrary:
-    """Open a library, and has it link the stored libraries of its build, not their loaders."""
-    linked = [each for each in version.cell.dependencies[version.member] if each in files]
+    """Open a library, and have it link the stored libraries of its build, not their loaders."""
+    cell, member = version
+    linked = [each for each in cell.dependencies[member] if each in files]
     new_names = {posixpath.basename(each): posixpath.basename(files[each]) for each in linked}
     try:
         if len(new_names) < len(linked):
             raise UnusualLibraryError("the wheel has two libraries of a name that it links")
-        library = EditedLibrary(version.path)
+        library = EditedLibrary(cell.libraries[member].path)
         library.change_needed(new_names)
     except UnusualLibraryError as reason:
         raise WrongWheelError(
-            f"{version.member} of {version.cell.record.cell} can't be combined: {reason}.",
-            code="not-combinable",
+            f"{member} of {cell.record.cell} can't be combined: {reason}.", code="not-combinable"
         ) from None
     return library
 
 
-def _fatbins_worth_sharing(versions: dict[str, _Version]) -> dict[str, list[Fatbin]]:
+def _fatbins_worth_sharing(versions: dict[str, _Version], symbol: str) -> dict[str, list[Fatbin]]:
     """Return the fatbins of each library that has one in common with another."""
     found = {}
-    for file, version in versions.items():
-        if any(each.name == FATBINS for each in version.cell.libraries[version.member].sections):
-            try:
-                found[file] = movable_fatbins(EditedLibrary(version.path))
-            except UnusualLibraryError as reason:
-                _say_kept_whole(version, reason)
+    for file, (cell, member) in versions.items():
+        if not section_named(cell.libraries[member].sections, FATBINS):
+            continue
+        try:
+            library = EditedLibrary(cell.libraries[member].path)
+            fatbins = movable_fatbins(library)
+            move_out(library, fatbins, [0] * len(fatbins), symbol)  # A trial, which is not kept.
+            found[file] = fatbins
+        except UnusualLibraryError as reason:
+            say(f"{member} of {cell.record.cell} keeps its device code, as {reason}")
     holders = Counter(sha for own in found.values() for sha in {each.sha256 for each in own})
     return {
         file: own for file, own in found.items() if any(holders[each.sha256] > 1 for each in own)
     }
 
 
-def _say_kept_whole(version: _Version, reason: Exception) -> None:
-    say(f"{version.member} of {version.cell.record.cell} keeps its device code, as {reason}")
-
-
-class _Copy(NamedTuple):
-    place: int
-    #: The libraries that point at it.
-    users: frozenset[str]
-
-
-class SharedKernels:
+class _SharedKernels:
     """No two wrappers of one build share a copy, so CUDA sees what it did in the cell's wheel."""
 
     def __init__(self, path: Path, builds: Sequence[Collection[str]]) -> None:
         """Each of `builds` lists libraries that may be in a process together."""
-        self.path = path
-        self._builds = builds
-        self._copies: dict[str, list[_Copy]] = {}
-        self._size = 0
+        self.path, self._builds = path, builds
+        #: By a fatbin's checksum and the place of a copy, the libraries that point at that copy.
+        self._users: dict[str, dict[int, set[str]]] = {}
 
-    @contextlib.contextmanager
-    def adding(self, name: str, library: Path, fatbins: Sequence[Fatbin]) -> Iterator[list[int]]:
-        """Yield the place of each fatbin. They are added only if the block ends with no error."""
+    def add(self, name: str, library: EditedLibrary, fatbin: Fatbin) -> int:
+        """Return the place of a fatbin of the library `name`, and store a copy if none is free."""
         neighbours = {each for build in self._builds if name in build for each in build}
-        copies = {sha256: list(found) for sha256, found in self._copies.items()}
-        size, places, new = self._size, [], []
-        for fatbin in fatbins:
-            equal = copies.setdefault(fatbin.sha256, [])
-            free = next((each for each in equal if each.users.isdisjoint(neighbours)), None)
-            if free is None:
-                free = _Copy(size + -size % _ALIGNMENT, frozenset())
-                size = free.place + fatbin.size
-                new.append((fatbin, free.place))
-                equal.append(free)
-            equal[equal.index(free)] = free._replace(users=free.users | {name})
-            places.append(free.place)
-        yield places
-        with library.open("rb") as source, self.path.open("ab") as target:
-            for fatbin, place in new:
-                source.seek(fatbin.offset)
-                target.write(bytes(place - target.tell()) + source.read(fatbin.size))
-        self._copies, self._size = copies, size
+        copies = self._users.setdefault(fatbin.sha256, {})
+        for place, users in copies.items():
+            if users.isdisjoint(neighbours):
+                users.add(name)
+                return place
+        with self.path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            place = file.tell()
+            file.write(library.data[fatbin.offset : fatbin.offset + fatbin.size])
+        copies[place] = {name}
+        return place

@@ -64,17 +64,13 @@ class LoaderCompiler:
             "    {0},",
             "};",
         ]
-        forwarded = []
-        for symbol in sorted(set(filter(_PLAIN_SYMBOL.fullmatch, exports)) - self._reserved):
-            if symbol.startswith(MODULE_ENTRIES):
-                lines.append(
-                    f"void *{symbol}(void) {{ return kernelwright_init_module(__func__); }}"
-                )
-            else:
-                forwarded.append(symbol)
+        symbols = sorted(set(filter(_PLAIN_SYMBOL.fullmatch, exports)) - self._reserved)
         lines.append("void kernelwright_unforwarded(void) { kernelwright_abort(); }")
-        for symbol in forwarded:
-            lines.append(f'__asm__(".globl {symbol}; .set {symbol}, kernelwright_unforwarded");')
+        for each in symbols:
+            if each.startswith(MODULE_ENTRIES):
+                lines.append(f"void *{each}(void) {{ return kernelwright_init_module(__func__); }}")
+            else:
+                lines.append(f'__asm__(".globl {each}; .set {each}, kernelwright_unforwarded");')
         return self._link("c", lines, "loader.o", *_LINK_LOADER)
 
     def _link(self, suffix: str, lines: Sequence[str], *more: str) -> Path:

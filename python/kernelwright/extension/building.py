@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from kernelwright.arch.gfx import read_gfx
+from kernelwright.arch.gpus import read_gfx
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder.compile_commands import write_compile_commands
 from kernelwright.builder.compilers import archs_to_build, installed_compilers

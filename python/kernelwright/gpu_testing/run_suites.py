@@ -13,7 +13,7 @@ from kernelwright.cell import TorchSource
 from kernelwright.compat import cuda_in_label, is_torch
 from kernelwright.devices import Device, find_gpus
 from kernelwright.environment import Environment
-from kernelwright.errors import InputError, KernelwrightError, ToolchainError
+from kernelwright.errors import KernelwrightError, ToolchainError
 from kernelwright.files import locked, read_json, sha256_of, write_json
 from kernelwright.gpu_testing.suite import Suite, Verdict
 from kernelwright.gpu_testing.wheels import (
@@ -63,7 +63,7 @@ class WheelTests:
             say(f"Skipped: no GPU: {why_none}.")
             return
         device = devices[0]
-        wheels = self._wheels()
+        wheels = find_wheels(self.folder)
         digests = {wheel.path: sha256_of(wheel.path) for wheel in wheels}
         misfit_of = functools.partial(machine_misfit, device=device, driver=driver)
         verdicts = self._test_all(wheels, misfit_of, device, f"On {device}, driver {driver}")
@@ -91,20 +91,11 @@ class WheelTests:
 
     def without_gpu(self) -> None:
         """Test each wheel without a GPU. Nothing is recorded, as this proves no kernel."""
-        verdicts = self._test_all(self._wheels(), host_misfit, None, "Without a GPU")
+        verdicts = self._test_all(find_wheels(self.folder), host_misfit, None, "Without a GPU")
         advice = "pytest's output is above."
         if any(verdict.counts.get("failed") for verdict in verdicts.values()):
             advice += " A test that needs a GPU is skipped if it has @pytest.mark.gpu."
         self._require_passes(verdicts, advice)
-
-    def _wheels(self) -> list[Description]:
-        if wheels := find_wheels(self.folder):
-            return wheels
-        raise InputError(
-            f"There is no wheel under {self.folder}.",
-            "Run `kernelwright build` first, or name the folder that holds them with --wheels.",
-            code="no-wheels",
-        )
 
     def _test_all(
         self,
@@ -168,9 +159,8 @@ class WheelTests:
                 _require_working_torch(wheel, python)
             return suite.run(wheel, python)
         except KernelwrightError as error:
-            return Verdict(
-                {}, str(error), python.torch.version if python and python.torch else None
-            )
+            torch = python.torch.version if python and python.torch else None
+            return Verdict({}, str(error), torch)
 
     def _provision(self, wheel: Description) -> Path:
         """Return a Python with the torch that built `wheel` and all it needs, but not the wheel."""

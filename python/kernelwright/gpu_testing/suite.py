@@ -77,9 +77,8 @@ class Suite(NamedTuple):
             for plugin, source in _PLUGINS.items():
                 shutil.copyfile(source, plugins / f"{plugin}.py")
                 options += ["-p", plugin]
-            variables = self._variables(
-                wheel, [plugins, site], [scratch / "bin", python.python.parent]
-            )
+            programs = [scratch / "bin", python.python.parent]
+            variables = self._variables(wheel, [plugins, site], programs)
             command = [str(python.python), "-m", "pytest", *options, *self.arguments]
             status = process.stream(command, show, env=variables, cwd=self.project)
             report = read_json(report_file)
@@ -90,10 +89,8 @@ class Suite(NamedTuple):
         if report is None:
             problem = f"pytest ended with status {status} before it could report"
             return Verdict({}, problem, torch, others)
-        counts = report["counts"]
-        return Verdict(
-            counts, self._problem(status, counts, report["problems"], unused), torch, others
-        )
+        verdict = self._problem(status, report["counts"], report["problems"], unused)
+        return Verdict(report["counts"], verdict, torch, others)
 
     def _gpu_options(self) -> list[str]:
         if self.device is None:
@@ -124,11 +121,9 @@ class Suite(NamedTuple):
     ) -> str | None:
         if counts["failed"]:
             return f"{counts['failed']} of the tests failed"
-        if problems and status == 1:
-            return "; ".join(problems)
-        if status not in (0, _NO_TESTS_COLLECTED):
+        if status not in (0, _NO_TESTS_COLLECTED) and not (problems and status == 1):
             return f"pytest ended with status {status}"
-        if problems:  # a conftest can reset the status
+        if problems:  # These count even if a conftest has reset the status.
             return "; ".join(problems)
         if self.device and not counts["on_gpu"]:
             return "no GPU test ran"

@@ -11,6 +11,7 @@ from kernelwright.arch.sets import ArchSet
 from kernelwright.combine.layout import build_for, read_layout
 from kernelwright.compat import applies, gpu_misfit, is_torch, torch_build_needed
 from kernelwright.devices import Device, Driver
+from kernelwright.errors import InputError
 from kernelwright.record import BuildRecord
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
@@ -36,6 +37,12 @@ def find_wheels(folder: Path) -> list[Description]:
                 found += [CombinedBuild(archive, each, layout.records) for each in layout.records]
             else:
                 found.append(Description(archive))
+    if not found:
+        raise InputError(
+            f"There is no wheel under {folder}.",
+            "Run `kernelwright build` first, or name the folder that holds them with --wheels.",
+            code="no-wheels",
+        )
     return found
 
 
@@ -79,10 +86,7 @@ def system_misfit(wheel: Description, torch: TorchInstall | None) -> str | None:
         return f"it is for {wanted}, and this is Python {python}"
     if not wheel.requires_python.contains(python, prereleases=True):
         return f"it needs Python {wheel.requires_python}, and this is {python}"
-    return _torch_misfit(wheel, torch)
 
-
-def _torch_misfit(wheel: Description, torch: TorchInstall | None) -> str | None:
     record = wheel.record
     assert record is not None
     needs = [each for each in wheel.requirements if is_torch(each) and applies(each)]
@@ -95,11 +99,8 @@ def _torch_misfit(wheel: Description, torch: TorchInstall | None) -> str | None:
     if record.torch_abi == "none":
         return None
     if isinstance(wheel, CombinedBuild):
-        is_taken = (
-            build_for(wheel.builds, torch.version, str(torch.cuda) if torch.cuda else None)
-            == record
-        )
-        return None if is_taken else f"torch {torch.version} does not take this build"
+        taken = build_for(wheel.builds, torch.version, str(torch.cuda) if torch.cuda else None)
+        return None if taken == record else f"torch {torch.version} does not take this build"
     if record.backend == "cpu":
         return None
     if torch.cuda is None:

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from kernelwright.arch.gfx import is_gfx
+from kernelwright.arch.gpus import is_gfx
 from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.binary.demangle import demangle
 from kernelwright.record import BuildRecord

@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from kernelwright.arch.gfx import is_gfx, processor_of
-from kernelwright.arch.gpu_names import EDITION, gpu_named, known_gpus
+from kernelwright.arch.gpus import EDITION, gpu_named, is_gfx, known_gpus, processor_of
 from kernelwright.arch.sets import TEGRA, Capability
 from kernelwright.data import table
 from kernelwright.errors import InputError, did_you_mean

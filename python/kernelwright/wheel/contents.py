@@ -37,6 +37,7 @@ _TORCH_CUDA = ("libc10_cuda.so", "libtorch_cuda.so")
 # Bounds the work on a wheel whose libraries all need each other.
 _MOST_CANDIDATES = 16
 _FIRST_ABI3, _LAST_ABI3 = Release(3, 2), Release(3, 99)
+_EXTRA = re.compile(r"\bextra\b")
 _ORIGIN = re.compile(r"\$(?:ORIGIN|\{ORIGIN\})(?=/|$)")
 
 
@@ -178,15 +179,12 @@ class Binaries:
     @functools.cached_property
     def tying_symbols(self) -> dict[str, list[str]]:
         """The symbols that bind each member to one torch release, by member."""
-        found = {
-            member: sorted(
-                name
-                for name in self.foreign_symbols(member)
-                if _TORCH_CXX.match(name) or _MENTIONS_TORCH.match(name[:2000])
-            )
-            for member in self.binaries
-        }
-        return {member: symbols for member, symbols in found.items() if symbols}
+        found = defaultdict(list)
+        for member in self.binaries:
+            for name in sorted(self.foreign_symbols(member)):
+                if _TORCH_CXX.match(name) or _MENTIONS_TORCH.match(name[:2000]):
+                    found[member].append(name)
+        return dict(found)
 
     @functools.cached_property
     def torch_use(self) -> TorchAbi:
@@ -216,11 +214,8 @@ class Contents(Binaries):
         self.description = Description(archive)
         self.record = self.description.record
         self.label = archive.version.local or ""
-        self.requirements = [
-            each
-            for each in self.description.requirements
-            if not re.search(r"\bextra\b", str(each.marker))
-        ]
+        listed = self.description.requirements
+        self.requirements = [each for each in listed if not _EXTRA.search(str(each.marker))]
         if self.is_for_one_python:
             self.python = min(self.description.pythons, default=None)
 
@@ -272,23 +267,15 @@ def wanted_run_paths(
         elif not holders:
             folders += installed_folders(library)
         elif not any(reaches(contents, member, holder) for holder in holders):
-            folders.append(_folder(max(holders, key=lambda each: _nearness(member, each))))
+            nearest = max(holders, key=lambda each: len(posixpath.commonpath([member, each])))
+            folders.append(_folder(nearest))
     entries = list(filter(is_portable, elf.run_paths))
     if installed_name(member):
-        steps = (_steps(_folder(member), folder) for folder in folders)
+        site = "/prefix/lib/python/site-packages"  # A folder may lie above site-packages.
+        steps = (posixpath.relpath(f"{site}/{to}", f"{site}/{_folder(member)}") for to in folders)
         entries += ["$ORIGIN" if step == "." else f"$ORIGIN/{step}" for step in steps]
     return list(dict.fromkeys(entries))
 
 
 def _folder(member: str) -> str:
     return posixpath.dirname(installed_name(member) or member) or "."
-
-
-def _steps(start: str, folder: str) -> str:
-    """Return the relative path between two folders of site-packages, or to one above it."""
-    site = "/prefix/lib/python/site-packages"
-    return posixpath.relpath(f"{site}/{folder}", f"{site}/{start}")
-
-
-def _nearness(member: str, other: str) -> int:
-    return len(posixpath.commonpath([member, other]))

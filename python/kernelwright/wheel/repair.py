@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import glob
 import importlib.metadata
@@ -17,7 +18,7 @@ from packaging.utils import canonicalize_name
 
 from kernelwright import process
 from kernelwright.binary.elf import read_elf
-from kernelwright.binary.tables import DamagedBinaryError
+from kernelwright.binary.tables import DamagedBinaryError, section_named
 from kernelwright.compat import applies
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, WrongWheelError
@@ -64,15 +65,22 @@ def repair(
         with read_contents(wheel) as built:
             _refuse_unrepairable(built, platform)
             options = _auditwheel_options(built, platform, [*exclude, *map(glob.escape, required)])
-            if strip:
-                _strip(built, strip, variables)
+            for elf in built.binaries.values():
+                # Stripping can break a file that patchelf has edited, and those come stripped.
+                if strip and section_named(elf.sections, ".symtab"):
+                    process.capture([strip, "--strip-unneeded", elf.path], env=variables)
             stripped = _repack(built, scratch, env)
             own_members = {_outside_purelib(member) for member in built.binaries}
         audited = _run_auditwheel(stripped, scratch / "audited", tools, options, variables)
         with read_contents(audited) as repaired:
             for member in sorted(repaired.binaries.keys() - own_members):
                 say(f"Bundled {member}")
-            _set_run_paths(repaired, required, tools, variables)
+            for member, elf in repaired.binaries.items():
+                wanted = wanted_run_paths(repaired, member, required)
+                if wanted != list(elf.run_paths):
+                    # Setting a path wipes the old text from the file, and removing one doesn't.
+                    options = ["--force-rpath", "--set-rpath", ":".join(wanted) or "$ORIGIN"]
+                    process.capture([tools / "patchelf", *options, elf.path], env=variables)
             return _repack(repaired, out_dir, env)
 
 
@@ -113,13 +121,6 @@ def _auditwheel_options(built: Contents, platform: str | None, exclude: Sequence
     return [*options, f"--plat={platform or 'auto'}", "--only-plat", "--zip-compression-level=0"]
 
 
-def _strip(built: Contents, strip: Path, variables: process.Variables) -> None:
-    for elf in built.binaries.values():
-        # Stripping can break a file that patchelf has edited, and those come stripped.
-        if any(section.name == ".symtab" for section in elf.sections):
-            process.capture([strip, "--strip-unneeded", elf.path], env=variables)
-
-
 def _run_auditwheel(
     wheel: Path, out_dir: Path, tools: Path, options: list[str], variables: process.Variables
 ) -> Path:
@@ -142,21 +143,6 @@ def _run_auditwheel(
             code="too-new-for-tag",
         )
     raise BuildError(f"auditwheel could not repair {wheel.name}: {reason}")
-
-
-def _set_run_paths(
-    contents: Contents,
-    required: Mapping[str, RequiredLibrary],
-    tools: Path,
-    variables: process.Variables,
-) -> None:
-    for member, elf in contents.binaries.items():
-        wanted = wanted_run_paths(contents, member, required)
-        if wanted != list(elf.run_paths):
-            # Setting a path wipes the old text from the file, and removing one doesn't.
-            value = ":".join(wanted) or "$ORIGIN"
-            command = ["--force-rpath", "--set-rpath", value]
-            process.capture([tools / "patchelf", *command, elf.path], env=variables)
 
 
 def _repack(contents: Contents, out_dir: Path, env: Environment) -> Path:
@@ -201,7 +187,8 @@ def libraries_of_requirements(
             name = posixpath.basename(path)
             if name not in unknown and stem_of(name) in unknown_stems:
                 # A wheel holds no links, so its libfoo.so may be what is needed as libfoo.so.1.
-                name = _soname(Path(str(package.locate_file(path)))) or name
+                with contextlib.suppress(DamagedBinaryError, OSError):
+                    name = read_elf(Path(str(package.locate_file(path)))).soname or name
             if name in found or provider_of(name) or contents.members_named(name):
                 continue
             found[name] = RequiredLibrary(name, own, path)
@@ -238,16 +225,11 @@ def _installed(
         if package is None:
             continue
         yield own, requirement, package
-        for further in _requirements_of(package):
-            queue += [(own, further, extra) for extra in sorted(requirement.extras) or [""]]
-
-
-def _requirements_of(package: importlib.metadata.Distribution) -> Iterator[Requirement]:
-    for text in package.requires or ():
-        try:
-            yield Requirement(text)
-        except InvalidRequirement:
-            continue  # An old package's metadata is no fault of this project.
+        for text in package.requires or ():
+            # An old package's metadata is no fault of this project.
+            with contextlib.suppress(InvalidRequirement):
+                further = Requirement(text)
+                queue += [(own, further, extra) for extra in sorted(requirement.extras) or [""]]
 
 
 def _libraries_in(package: importlib.metadata.Distribution) -> Iterator[str]:
@@ -258,10 +240,3 @@ def _libraries_in(package: importlib.metadata.Distribution) -> Iterator[str]:
         is_private = folder.endswith(".libs")
         if _LIBRARY_NAME.fullmatch(name) and not is_private and not posixpath.isabs(path):
             yield posixpath.normpath(path)
-
-
-def _soname(library: Path) -> str | None:
-    try:
-        return read_elf(library).soname
-    except (DamagedBinaryError, OSError):
-        return None

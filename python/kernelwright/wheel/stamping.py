@@ -54,10 +54,9 @@ def stamp(
     with read_contents(wheel) as contents:
         draft = Draft(contents.archive)
         draft.set_record(record)
-        if overrides_pin:
-            _drop_conflicts(draft, record)
+        if overrides_pin or record.torch_abi != "none":
+            _settle_conflicts(draft, record, overrides_pin)
         if record.torch_abi != "none":
-            _mark_requirements_dynamic(draft)
             _require_torch(draft, record)
         draft.members |= _guard(contents, record, guarding or Guarding())
         return draft.write(labelled(contents.archive.version, record.label), out_dir, env)
@@ -103,48 +102,41 @@ def _build_of(record: BuildRecord, contents: Contents, guarding: Guarding) -> Bu
     )
 
 
-def _require_torch(draft: Draft, record: BuildRecord) -> None:
-    """Add our requirement on torch. The project's own, if unconditional, merges into it."""
-    merged = Requirement(f"torch{_torches_of(record)}")
+def _settle_conflicts(draft: Draft, record: BuildRecord, overrides_pin: bool) -> None:
+    """Drop or refuse each requirement of the project's that rules out the build's torch."""
     # Going backwards keeps the indexes right while fields are deleted.
     for index, own in reversed(draft.requirements().items()):
-        if is_torch(own):
-            _refuse_conflict(own, record)
-            if not own.marker and not own.url:
-                merged.specifier &= own.specifier
-                merged.extras |= own.extras
-                del draft.fields[index]
-    draft.fields.append(f"Requires-Dist: {merged}")
-
-
-def _rules_out(own: Requirement, record: BuildRecord) -> bool:
-    is_admitted = own.specifier.contains(record.torch, prereleases=True)
-    return applies(own, Release.of(record.python)) and not is_admitted
-
-
-def _drop_conflicts(draft: Draft, record: BuildRecord) -> None:
-    for index, own in reversed(draft.requirements().items()):
-        if is_torch(own) and (own.url or _rules_out(own, record)):
+        if not is_torch(own):
+            continue
+        is_admitted = own.specifier.contains(record.torch, prereleases=True)
+        rules_out = applies(own, Release.of(record.python)) and not is_admitted
+        if overrides_pin and (own.url or rules_out):
             say(f"The project requires {own}. That was dropped, for torch {record.torch}.")
             del draft.fields[index]
+        elif rules_out:
+            raise ConfigError(
+                f"The project requires {own}, but {record.cell} builds against torch "
+                f"{record.torch}.",
+                "Widen the project's requirement, build for a torch that it admits, or set "
+                'torch-pin = "override".',
+                code="torch-pin-conflict",
+            )
 
 
-def _refuse_conflict(own: Requirement, record: BuildRecord) -> None:
-    if _rules_out(own, record):
-        raise ConfigError(
-            f"The project requires {own}, but {record.cell} builds against torch {record.torch}.",
-            "Widen the project's requirement, build for a torch that it admits, or set "
-            'torch-pin = "override".',
-            code="torch-pin-conflict",
-        )
-
-
-def _mark_requirements_dynamic(draft: Draft) -> None:
-    """Say that the requirements differ from the sdist's, where the metadata's format can."""
+def _require_torch(draft: Draft, record: BuildRecord) -> None:
+    """Add our requirement on torch. The project's own, if unconditional, merges into it."""
+    # Say that the requirements differ from the sdist's, where the metadata's format can.
     formats = map(Release.of, draft.values("metadata-version").values())
     is_marked = "requires-dist" in map(str.lower, draft.values("dynamic").values())
     if not is_marked and any(each >= _FIRST_METADATA_WITH_DYNAMIC for each in formats):
         draft.fields.append("Dynamic: requires-dist")
+    merged = Requirement(f"torch{_torches_of(record)}")
+    for index, own in reversed(draft.requirements().items()):
+        if is_torch(own) and not own.marker and not own.url:
+            merged.specifier &= own.specifier
+            merged.extras |= own.extras
+            del draft.fields[index]
+    draft.fields.append(f"Requires-Dist: {merged}")
 
 
 def relabel(

@@ -99,7 +99,7 @@ def test_pip_installs_it_from_the_root(dist, tmp_path, shop):
 
 
 def test_test_gpu_runs_the_build_that_this_torch_takes(dist, tmp_path, monkeypatch):
-    gpus = Gpus([Device(0, "H100", (9, 0))], Driver(Release(13, 0), "580.1"))
+    gpus = Gpus([Device("H100", (9, 0))], Driver(Release(13, 0), "580.1"))
     monkeypatch.setattr(run_suites, "find_gpus", lambda env: gpus)
     files = {f"site/torch/{name}": text for name, text in TORCH.items()}
     for name, text in {**files, "project/test_it.py": SUITE}.items():

@@ -3,8 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelwright.arch.gfx import is_gfx, read_gfx
-from kernelwright.arch.gpu_names import known_gpus
+from kernelwright.arch.gpus import is_gfx, known_gpus, read_gfx
 from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.lists import ArchSupport, archs_of
 from kernelwright.arch.request import ArchRequest

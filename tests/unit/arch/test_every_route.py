@@ -60,7 +60,7 @@ class Routes:
         (root / "_kernels.py").write_text(DECLARATION.format(flags=[]))
         (root / "k.cu").write_text("")
         (root / "setup.py").write_text("")
-        found = [devices.Device(0, "a GPU", capability) for capability in gpus]
+        found = [devices.Device("a GPU", capability) for capability in gpus]
         patch(devices, "find_gpus", lambda env: devices.Gpus(found, None))
         patch(compilers, "arch_support", lambda *_: SUPPORT)
 

@@ -16,7 +16,7 @@ from kernelwright import (
     SharedLibrary,
     Sources,
 )
-from kernelwright.arch.gfx import read_gfx
+from kernelwright.arch.gpus import read_gfx
 from kernelwright.arch.limit import ArchLimit
 from kernelwright.arch.sets import ArchSet
 from kernelwright.builder import hipify

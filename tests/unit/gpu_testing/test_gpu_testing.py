@@ -30,7 +30,7 @@ from kernelwright.versions import Release
 from kernelwright.wheel.archive import open_wheel
 from kernelwright.wheel.description import describe_wheel
 
-H100 = Device(0, "H100", (9, 0))
+H100 = Device("H100", (9, 0))
 DRIVER = Driver(Release(13, 0), "580.1")
 FROM_WHEEL = "import demo\ndef test_it():\n    assert demo.ORIGIN == 'wheel'\n"
 FAKE_TORCH = """

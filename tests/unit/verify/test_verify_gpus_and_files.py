@@ -92,7 +92,7 @@ def test_a_wheel_without_kernels_fits_any_gpu_that_its_cuda_does(tmp_path, gpu, 
     report = verify(wheel, Expectations(archs, gpus=[card], driver=read_driver(driver, "")))
     assert statuses(report, "gpu") == ["passed" if fits else "failed"]
     assert statuses(report, "device-code") == ["note"]
-    machine = Device(0, gpu, card.target), Driver(Release.of(driver), None)
+    machine = Device(gpu, card.target), Driver(Release.of(driver), None)
     assert (machine_misfit(find_wheels(tmp_path)[0], *machine) is None) == fits
 
 
