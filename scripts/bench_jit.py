@@ -1,6 +1,6 @@
 """Time kernelwright.jit beside torch.utils.cpp_extension. Needs torch and a CUDA toolkit.
 
-Every figure is from a fresh process that has already imported torch. docs/jit.md has the method.
+Every figure is from a fresh process that has already imported torch.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """Time the reference kernels against a device-to-device copy and against torch.compile.
 
-Needs a GPU and an install with the kernels. Prints the Markdown tables of docs/kernels.md.
+Needs a GPU and an install with the kernels. Prints the tables of the measurements page.
 """
 
 from __future__ import annotations

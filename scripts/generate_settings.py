@@ -1,4 +1,4 @@
-"""Write the JSON schema and the tables in docs/configuration.md from the settings model.
+"""Write the JSON schema and the lists in docs/reference/settings.md from the settings model.
 
 Run this after any change to python/kernelwright/config/model.py.
 """
@@ -16,9 +16,9 @@ from kernelwright.config.values import Reader
 
 ROOT = Path(__file__).resolve().parents[1]
 SCHEMA = ROOT / "python/kernelwright/data/settings.schema.json"
-PAGE = ROOT / "docs/configuration.md"
+PAGE = ROOT / "docs/reference/settings.md"
 
-_TABLE = re.compile(r"(<!-- settings: (\w+) -->\n).*?(<!-- end of generated table -->)", re.DOTALL)
+_LIST = re.compile(r"(<!-- settings: (\w+) -->\n).*?(<!-- end of generated list -->)", re.DOTALL)
 _LINK = re.compile(r"\[([^\]]+)\]\([^)]+\)")
 
 
@@ -93,9 +93,9 @@ def schema_text() -> str:
     return json.dumps(heading | table_schema(Config), indent=2) + "\n"
 
 
-def markdown_table(section: str) -> str:
+def markdown_list(section: str) -> str:
     comments = comments_of(Config)
-    rows = ["| key | meaning | default |", "|---|---|---|"]
+    rows = []
     for key, field in keys_of(Config).items():
         comment = comments[field.name]
         if comment.section != section:
@@ -103,14 +103,14 @@ def markdown_table(section: str) -> str:
         default = comment.default
         if not default and default_of(field) is not None:
             default = f"`{json.dumps(default_of(field))}`"
-        rows.append(f"| `{key}` | {comment.meaning} | {default} |")
+        rows.append(f"- `{key}`: {comment.meaning}" + (f" Default: {default}." if default else ""))
     return "\n".join(rows) + "\n"
 
 
 def page_text() -> str:
-    """Return the reference page, with each of its marked tables written afresh."""
+    """Return the reference page, with each of its marked lists written afresh."""
     page = PAGE.read_text("utf-8")
-    return _TABLE.sub(lambda marks: f"{marks[1]}\n{markdown_table(marks[2])}\n{marks[3]}", page)
+    return _LIST.sub(lambda marks: f"{marks[1]}\n{markdown_list(marks[2])}\n{marks[3]}", page)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Follow docs/tutorial.md: write its files, and run its commands in one shell."""
+"""Follow docs/tutorials/ship.md: write its files, and run its commands in one shell."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def test_the_tutorial_ends_with_an_installed_wheel(tmp_path, environment, torch_
     folder.mkdir()
 
     script, expected = [], []
-    for paragraph, language, text in BLOCK.findall((ROOT / "docs/tutorial.md").read_text()):
+    for paragraph, language, text in BLOCK.findall((ROOT / "docs/tutorials/ship.md").read_text()):
         if language != "console":
             script.append(f"printf %s {shlex.quote(text)} > {paragraph.split('`')[1]}")
             continue

@@ -104,7 +104,7 @@ def variables_in(files):
 
 
 def documented_variables():
-    return variables_in(PACKAGE.parents[1].glob("docs/*.md"))
+    return variables_in(PACKAGE.parents[1].glob("docs/**/*.md"))
 
 
 def variables_that_the_code_names():

@@ -1,9 +1,9 @@
 """The typed model of the settings. Each field made with `_key` is one key.
 
 To add a key, add a field with a `#:` comment, and run scripts/generate_settings.py. That comment is
-the key's description in docs/configuration.md and in the JSON schema, so it is written in Markdown.
+the key's description in docs/reference/settings.md and in the JSON schema, so it is Markdown.
 A last sentence "Default: ..." replaces the default that is shown there, and a `# Section:` comment
-says which table of that page the fields below it are in.
+says which list of that page the fields below it are in.
 """
 
 from __future__ import annotations
@@ -234,7 +234,8 @@ class Config:
     #: Cells to leave out: those that match every key of an entry. A value that its axis doesn't
     #: have is refused.
     exclude: tuple[Selector, ...] = _key(_entries(Selector), ())
-    #: Use the [installed](toolchains.md#using-what-is-installed) toolkit, compiler and torch.
+    #: Use the [installed](../how-to/machines.md#use-what-is-installed) toolkit, compiler and
+    #: torch.
     system: bool = _key(values.switch, False)
     #: How the binaries depend on torch: `tied`, `stable` or `none`. Unless tied, one wheel serves
     #: every torch. Default: read from our API, else `tied`.
@@ -258,7 +259,7 @@ class Config:
         values.one_of("always", "opt-in", "opt-out"), "always"
     )
     #: Starts the names of the project's own
-    #: [variables and macros](extensions.md#variables-and-macros).
+    #: [variables and macros](variables.md#projects-on-the-setuppy-api).
     env_prefix: str = _key(values.prefix, "KERNELWRIGHT")
     #: `respect` keeps the project's own `-gencode` flags; `override` replaces them.
     arch_flags: Literal["respect", "override"] = _key(
@@ -283,25 +284,25 @@ class Config:
     config_settings: Mapping[str, str | list[str]] = _key(_backend_settings, {})
     #: [Settings for some cells only](#settings-for-some-cells).
     overrides: tuple[Override, ...] = _key(_entries(Override), ())
-    #: Globs for files that the build needs although git ignores them.
+    #: Globs for files that git ignores, and that a release or `shell` needs all the same.
     copy: tuple[str, ...] = _key(_texts, ())
-    #: `false` turns off [trimming and the cache](speed.md).
+    #: `false` turns off [trimming and the cache](../explanation/speed.md).
     fast: bool = _key(values.switch, True)
 
     #: The file that declares the project's [kernels that compile on first use](jit.md).
     kernels: str | None = _key(values.text)
     #: Whether an install that builds no extension compiles the kernels into the user's cache.
     warm_on_install: bool = _key(values.switch, False)
-    #: Makes this project a [kernel-cache wheel](jit.md).
+    #: Makes this project a [kernel-cache wheel](jit.md#kernel-cache-wheels).
     kernel_cache: KernelCache | None = _key(_kernel_cache)
     #: Folders of further projects, such as a kernel-cache wheel, that each cell also builds.
     companions: tuple[str, ...] = _key(_texts, ())
 
     # Section: wheel
-    #: Packages that get the [load-time guard](wheels.md).
+    #: Packages that get the [load-time guard](wheels.md#the-guard).
     guard: tuple[str, ...] = _key(_texts, ())
-    #: Where you serve the project's [index](releasing.md#the-index). The guard puts it into the
-    #: command that it recommends.
+    #: Where you serve the project's [index](../how-to/release.md#serve-an-index). The guard puts
+    #: it into the command that it recommends.
     index_url: str | None = _key(values.public_folder)
     #: A larger wheel fails its cell. Bytes, or a size such as `"100M"`.
     max_wheel_size: int | None = _key(values.size)
@@ -312,17 +313,19 @@ class Config:
     #: Globs for shared libraries that users provide, so that they are not bundled.
     external_libraries: tuple[str, ...] = _key(_texts, ())
 
-    #: Whether to join the cells of each Python into [one wheel for every torch](one-wheel.md).
+    #: Whether to join the cells of each Python into
+    #: [one wheel for every torch](../how-to/one-wheel.md).
     combine: bool = _key(values.switch, False)
-    #: For globs of [files that differ](one-wheel.md#files-that-differ) among those cells:
-    #: `"newest"`, `"oldest"` or `"omit"`.
+    #: For globs of [files that differ](../how-to/one-wheel.md#settle-files-that-differ) among
+    #: those cells: `"newest"`, `"oldest"` or `"omit"`.
     combine_files: Mapping[str, str] = _key(_file_choices, {})
-    #: A cell or channel whose wheels a release also gives [for PyPI](releasing.md#pypi).
+    #: A cell or channel whose wheels a release also gives
+    #: [for PyPI](../how-to/release.md#publish-on-pypi).
     pypi_cell: str | None = _key(values.text)
     #: The size that no wheel for PyPI may pass. Default: `"100M"`.
     pypi_size_limit: int = _key(values.size, 100 << 20)
 
-    #: What [`test-gpu` and `test-wheels`](testing.md) pass to pytest.
+    #: What [`test-gpu` and `test-wheels`](../how-to/test.md) pass to pytest.
     test_args: tuple[str, ...] = _key(_texts, ())
     #: Packages that they install besides the wheel and pytest.
     test_requires: tuple[str, ...] = _key(_texts, ())

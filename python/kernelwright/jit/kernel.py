@@ -30,7 +30,7 @@ class DeclarationError(InputError):
 
 
 class Kernel:
-    """One shared library. Paths are relative to `root`. docs/jit.md explains each argument."""
+    """One shared library. Paths are relative to `root`, and docs/reference/jit.md has the rest."""
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ _LONGEST_SUFFIX = 60
 
 
 class Spec(Kernel):
-    """A kernel that can load itself. docs/jit.md explains each argument."""
+    """A kernel that can load itself. docs/reference/jit.md explains each argument."""
 
     #: Once it is loaded: which route served, and why those before it didn't.
     served: Found | None = None

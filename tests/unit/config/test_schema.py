@@ -49,7 +49,7 @@ def test_the_generated_files_are_up_to_date():
 
 @pytest.mark.parametrize("key", keys_of(Config))
 def test_each_key_has_a_row(key):
-    assert f"\n| `{key}` | " in GENERATOR["PAGE"].read_text()
+    assert f"\n- `{key}`: " in GENERATOR["PAGE"].read_text()
 
 
 @pytest.mark.parametrize("key", keys_of(Config))
