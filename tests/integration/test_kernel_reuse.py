@@ -323,12 +323,12 @@ def kernels_of(each, flags):
     )
     (cicc,) = recipe.listing.cicc
     call = recipe.preprocess_call(cicc)
-    text = recipe.preprocessor.run([call.program], call.line, recipe.env, Trim.NONE).text
+    text = recipe.preprocessor.run(call, Trim.NONE).text
     step = recipe.tools.cicc(cicc, text, [])
 
     def run(runner):
         has_debug_info = recipe.listing.host_compile.line.has_debug_info
-        reuse = KernelReuse(step, [], has_debug_info, recipe.preprocessor, runner, recipe.env)
+        reuse = KernelReuse(step, has_debug_info, recipe.preprocessor, runner)
         with reuse.kernels() as kernels:
             kernels.remember()
         return kernels[:3]

@@ -8,15 +8,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from kernelwright import files
 from kernelwright.arch.sets import Arch, ArchSet
-from kernelwright.files import (
-    digest,
-    is_plain,
-    link,
-    plain_alias,
-    private_temp_folder,
-    write_if_changed,
-)
 from kernelwright.launcher.command_line import Argument, CommandLine, read_nvcc
 from kernelwright.launcher.events import KeptArchFlags, SpecificArchs
 from kernelwright.launcher.journal import Journal
@@ -99,7 +92,6 @@ def refuse_native_cpu(line: CommandLine) -> None:
             text += " " + Path(name).read_text(errors="replace")
     if found := re.search(r"-m(?:arch|cpu)=native\b", text):
         raise StepFailed(
-            1,
             f"error: {found[0]} builds for this machine's processor, so the wheel would stop "
             "with an illegal instruction on others.\n",
         )
@@ -209,12 +201,10 @@ def with_cell_gpus(line: CommandLine, settings: Settings) -> CommandLine:
     is_probe = [os.path.basename(source) for source in line.sources] == [_CMAKE_PROBE]
     if not (is_probe and settings.archs):
         return line
-    capabilities = sorted(
-        {arch.capability for arch in ArchSet.from_canonical(settings.archs).archs}
-    )
+    capabilities = {arch.capability for arch in ArchSet.from_canonical(settings.archs).archs}
     header = Path(settings.folder, "cell_gpus.h")
-    rows = ", ".join(f"{{{major}, {minor}}}" for major, minor in capabilities)
-    write_if_changed(header, _PRETENDED_GPUS % rows)
+    rows = ", ".join(f"{{{major}, {minor}}}" for major, minor in sorted(capabilities))
+    files.write_if_changed(header, _PRETENDED_GPUS % rows)
     return line.plus([Argument.of("-include", str(header))])
 
 
@@ -236,7 +226,9 @@ def with_cuda_home(line: CommandLine, settings: Settings) -> CommandLine:
         return line
     include = Argument.of("-I", f"{settings.cuda_home}/include")
     found = [] if include.value in line.values("-I", "-isystem") else [include]
-    return line.plus(found if line.compiles else [*found, *_library_folders(settings)])
+    if not line.compiles:
+        found += [Argument.of("-L", f"{settings.cuda_home}/{n}") for n in ("lib64", "lib64/stubs")]
+    return line.plus(found)
 
 
 def with_plain_paths(line: CommandLine) -> CommandLine:
@@ -259,24 +251,21 @@ def _included(source: Argument) -> Argument:
     path = Path(source.value).absolute()
     if not re.search(r'[$`"\\]', os.path.realpath(path)):
         return source
-    stand_in = private_temp_folder() / "sources" / digest(str(path))[:16] / path.name
-    write_if_changed(stand_in, f'#include "{path}"\n')
+    stand_in = files.private_temp_folder() / "sources" / files.digest(str(path))[:16] / path.name
+    files.write_if_changed(stand_in, f'#include "{path}"\n')
     return Argument.of("", str(stand_in))
-
-
-def _library_folders(settings: Settings) -> list[Argument]:
-    return [Argument.of("-L", f"{settings.cuda_home}/{name}") for name in ("lib64", "lib64/stubs")]
 
 
 def _plain(argument: Argument) -> list[Argument]:
     name, path = argument.name, Path(argument.value)
-    if name in ("-I", "-isystem", "-L") and not is_plain(path) and path.is_dir():
-        return [Argument.of(name, str(plain_alias(path)))]
-    if name not in ("", "-include", "-o", "-MF") or is_plain(path.absolute()):
+    if name in ("-I", "-isystem", "-L") and not files.is_plain(path) and path.is_dir():
+        return [Argument.of(name, str(files.plain_alias(path)))]
+    if name not in ("", "-include", "-o", "-MF") or files.is_plain(path.absolute()):
         return [argument]
-    folder = plain_alias(path.parent)
-    if is_plain(path.name) or name in ("-o", "-MF"):
+    folder = files.plain_alias(path.parent)
+    if files.is_plain(path.name) or name in ("-o", "-MF"):
         return [Argument.of(name, str(folder / path.name))]
-    alias = private_temp_folder() / "links" / f"{digest(str(path.absolute()))[:16]}{path.suffix}"
-    link(alias, path.absolute())
+    stem = files.digest(str(path.absolute()))[:16]
+    alias = files.private_temp_folder() / "links" / f"{stem}{path.suffix}"
+    files.link(alias, path.absolute())
     return [Argument.of(name, str(alias)), Argument.of("-Xcompiler", f"-iquote{folder}")]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
@@ -155,6 +156,7 @@ def _content_digest(path: str) -> str:
     return digest(re.sub(padded, lambda found: found[1].replace(place, b""), content))
 
 
+@functools.cache
 def own_digest() -> str:
     """A digest of the launcher's code, as a changed launcher may make other objects."""
     return digest(*(each.read_bytes() for each in sorted(Path(__file__).parent.rglob("*.py"))))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Iterable
@@ -11,6 +12,14 @@ from kernelwright.launcher.command_line import CommandLine
 
 #: One file name in a make rule. A backslash protects the space or hash that follows it.
 _MAKE_WORD = re.compile(r"(?:\\[ \t#]|\\(?!\n)|[^\s\\])+")
+
+
+def content_of(path: str) -> bytes:
+    """The content of an input, or nothing if it is no readable file. A #line may name any path."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path):
+            return Path(path).read_bytes()
+    return b""
 
 
 def prerequisites_in(rule_file: Path) -> list[str]:

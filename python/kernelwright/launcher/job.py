@@ -9,13 +9,7 @@ import time
 from pathlib import Path
 
 from kernelwright import process
-from kernelwright.files import (
-    digest,
-    is_plain,
-    private_temp_folder,
-    sha256_of,
-    write_atomically,
-)
+from kernelwright.files import digest, is_plain, private_temp_folder, sha256_of, write_atomically
 from kernelwright.launcher import adjust, linking
 from kernelwright.launcher.cache.compile_inputs import Inputs
 from kernelwright.launcher.command_line import DEPFILE_OPTIONS, Argument, CommandLine
@@ -48,16 +42,7 @@ _HIDES_INCLUDES = re.compile(
 _KEPT_OUTPUT = 200_000
 
 
-def run_job(
-    tool: str, program: list[str], line: CommandLine, settings: Settings, env: process.Variables
-) -> int:
-    """Compile or link, and return the exit status."""
-    if INSIDE_NVCC in env and tool != "nvcc":
-        process.become(linking.link_command(program, line, settings), env=env)
-    return _Job(tool, program, line, settings, env).run()
-
-
-class _Job:
+class Job:
     """One command, as it was given and as we run it."""
 
     def __init__(
@@ -130,24 +115,23 @@ class _Job:
         """Make the output, and return the messages. The event learns how it was made, and why."""
         if self._links and not self._is_nvcc and not self._line.sources:
             self._event = self._event._replace(how="linked")
-            linked = linking.link(self._program, self._line, self._runner)
-            self._note_inputs(linked.inputs or [], is_all=linked.inputs is not None)
-            return linked.messages
+            messages, inputs = linking.link(self._program, self._line, self._runner)
+            self._note_inputs(inputs or [], is_all=inputs is not None)
+            return messages
         try:
             recipe = self._recipe(self._line)
             result = CachedCompile(recipe, self._line, self._runner, self._names).result()
         except CannotSplit as reason:
             self._event = self._event._replace(why=str(reason))
             return self._plainly()
-        self._event = self._event._replace(
-            how=result.how, why=result.why, plain=result.made.is_plain
-        )
-        if self._settings.self_check and not result.made.is_plain:
-            self._event = self._event._replace(checked=self._checked(result.made.object_code))
-        write_atomically(Path(self._given.output), result.made.object_code)
+        made = result.made
+        self._event = self._event._replace(how=result.how, why=result.why, plain=made.is_plain)
+        if self._settings.self_check and not made.is_plain:
+            self._event = self._event._replace(checked=self._checked(made.object_code))
+        write_atomically(Path(self._given.output), made.object_code)
         write_depfile(self._given, result.files_read)
         self._note_inputs([*result.watched, *recipe.programs])
-        return result.made.messages
+        return made.messages
 
     def _recipe(self, line: CommandLine) -> Recipe:
         """The recipe for this command. Raises CannotSplit if it has none."""
@@ -204,10 +188,9 @@ class _Job:
 
     def _fast_object(self, line: CommandLine) -> bytes:
         """The object that the fast path makes of another command for this source."""
-        whole = CachedCompile(self._recipe(line), line, self._runner, self._names)
-        made = whole.result().made
+        made = CachedCompile(self._recipe(line), line, self._runner, self._names).result().made
         if made.is_plain:
-            raise StepFailed(1, "error: self-check: unoptimised, the source is not trimmed.\n")
+            raise StepFailed("error: self-check: unoptimised, the source is not trimmed.\n")
         return made.object_code
 
     def _plain_object(self, line: CommandLine) -> bytes:
@@ -219,7 +202,7 @@ class _Job:
     def _run_whole(self, line: CommandLine) -> str:
         """Run the real compiler within the budget, and return what it printed."""
         settings, env, cores = self._settings, self._runner.env, 1
-        maps = self._names.prefix_flags if line.sources else []
+        maps = self._names.prefix_flags() if line.sources else []
         if self._is_nvcc:
             if (threads := line.last("-t") or "").isdigit():
                 archs = len(adjust.archs_in(line).archs) or 1

@@ -5,35 +5,34 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import NamedTuple
 
 from kernelwright import process
 from kernelwright.arch.sets import ArchSet
 from kernelwright.launcher.adjust import with_plain_paths
 from kernelwright.launcher.command_line import Argument, CommandLine, read_nvcc
 from kernelwright.launcher.dependency_files import linker_inputs_in
-from kernelwright.launcher.nvcc.module_id import DEVICE_LINKED, require_unique_ids
 from kernelwright.launcher.prefix_map import absolute
 from kernelwright.launcher.settings import Settings
 from kernelwright.launcher.steps import Runner, StepFailed
 
 _RELOCATABLE = b"__nv_relfatbin"
+#: Only the object of a device link has this symbol.
+_DEVICE_LINKED = b"__cudaPrelinkedFatbins"
+#: In C++ symbols, an unnamed namespace has the name _GLOBAL__N_ and the module id.
+_IN_SYMBOL = re.compile(rb"_GLOBAL__N_(_[0-9a-f]{8}_\d+_)")
 #: With these the driver or the linker reads options, and then files, that it doesn't list.
 _HIDES_INPUTS = re.compile(r"(?:^|,)(?:@|--?specs|-B$|-B[./]|--?plugin|--?dependency-file)")
 #: Such an archive only names its members, and the linker doesn't list those.
 _THIN_ARCHIVE = b"!<thin>\n"
 
 
-class Linked(NamedTuple):
-    messages: str
-    #: None if the linker could not say what it read.
-    inputs: list[str] | None
+def link(program: list[str], line: CommandLine, runner: Runner) -> tuple[str, list[str] | None]:
+    """Link, with a device link first where one is needed.
 
-
-def link(program: list[str], line: CommandLine, runner: Runner) -> Linked:
-    """Link, with a device link first where one is needed, and ask the linker what it read."""
+    Return the messages, and what the linker read, or None if it could not say.
+    """
     objects = [each for each in line.inputs if each.endswith(".o") and os.path.isfile(each)]
-    require_unique_ids(objects)
+    _require_unique_ids(objects)
     with runner.scratch() as folder:
         device_link = _device_link(line, objects, folder / "device_link.o", runner)
         command = [*link_command(program, line, runner.settings), *device_link]
@@ -44,12 +43,12 @@ def link(program: list[str], line: CommandLine, runner: Runner) -> Linked:
                 messages = runner.run("link", "", asking, runner.env, input_bytes=0)
                 listed = [each for each in linker_inputs_in(listing) if os.path.exists(each)]
                 lasting = [each for each in listed if not each.startswith(f"{folder}/")]
-                return Linked(messages, link_inputs(line, lasting, runner.env))
+                return messages, link_inputs(line, lasting, runner.env)
             except StepFailed as failure:
                 # Before binutils 2.35, the linker lacks this option.
                 if "--dependency-file" not in failure.output:
                     raise
-        return Linked(runner.run("link", "", command, runner.env, input_bytes=0), None)
+        return runner.run("link", "", command, runner.env, input_bytes=0), None
 
 
 def link_command(program: list[str], line: CommandLine, settings: Settings) -> list[str]:
@@ -68,6 +67,22 @@ def link_command(program: list[str], line: CommandLine, settings: Settings) -> l
     return [*command, *reset, state, *link_flags, "-Wl,--pop-state"]
 
 
+def _require_unique_ids(objects: list[str]) -> None:
+    """Fail a link in which the linker could take one object's private functions for another's."""
+    owners: dict[bytes, str] = {}
+    for name in objects:
+        content = Path(name).read_bytes()
+        if _DEVICE_LINKED in content:
+            continue  # It repeats the names of the objects that went into it.
+        for found in set(_IN_SYMBOL.findall(content)):
+            if owners.setdefault(found, name) != name:
+                raise StepFailed(
+                    f"error: {owners[found]} and {name} come from one source with the same "
+                    "macros, so their private symbols have the same names. Define a macro of "
+                    "your own for one of them.\n",
+                )
+
+
 def _archives(line: CommandLine) -> list[Path]:
     """The static libraries that a device link may need, apart from CUDA's own.
 
@@ -84,7 +99,7 @@ def _device_link(line: CommandLine, objects: list[str], output: Path, runner: Ru
     relocatable = []
     for each in objects if settings.nvcc and settings.archs and not line.has("-r") else ():
         content = Path(each).read_bytes()
-        if DEVICE_LINKED in content:
+        if _DEVICE_LINKED in content:
             return []
         if _RELOCATABLE in content:
             relocatable.append(each)

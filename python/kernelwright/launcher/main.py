@@ -42,9 +42,13 @@ def main(settings_file: str, tool: str, *words: str) -> NoReturn:
             process.become([*program, *words], env=env)
         if not _has_inputs(line):
             process.become([*program, *words], env=env)
-        from kernelwright.launcher.job import run_job
+        if INSIDE_NVCC in env and tool != "nvcc":
+            from kernelwright.launcher.linking import link_command
 
-        status = run_job(tool, program, line, settings, env)
+            process.become(link_command(program, line, settings), env=env)
+        from kernelwright.launcher.job import Job
+
+        status = Job(tool, program, line, settings, env).run()
     except (KernelwrightError, OSError) as error:
         notify(f"error: {error}")
         status = 1

@@ -10,7 +10,6 @@ import json
 import os
 import re
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 from kernelwright.files import digest
@@ -18,6 +17,7 @@ from kernelwright.launcher.cache.compile_inputs import Inputs
 from kernelwright.launcher.cache.source_order import remember_seconds
 from kernelwright.launcher.command_line import FOLDER_OPTIONS, CommandLine
 from kernelwright.launcher.compiler_identity import CannotSplit, own_digest
+from kernelwright.launcher.dependency_files import content_of
 from kernelwright.launcher.gcc.host_recipe import Made, Recipe
 from kernelwright.launcher.gcc.host_warnings import points_elsewhere
 from kernelwright.launcher.gcc.preprocess import NotTrimmed, Trim
@@ -91,10 +91,7 @@ class CachedCompile:
 
         A C++ source's compiles for two arch sets are such twins.
         """
-        try:
-            source = Path(self._line.inputs[0]).read_bytes()
-        except OSError:
-            source = b""  # the compiler will say so
+        source = content_of(self._line.inputs[0])
         return digest("twins", self._key, source, *self._runner.settings.libraries[:1])
 
     def _look_up(self) -> tuple[Result | None, str]:

@@ -16,6 +16,8 @@ from kernelwright.launcher.command_line import CommandLine
 _PREFIX = "/build/"
 #: In a step's folder, this one has a link for each fixed name.
 LINKS = "kernelwright.links"
+#: This flag of GCC's turns the paths through `LINKS` back into fixed names.
+UNLINKING_FLAG = f"-ffile-prefix-map={LINKS}/={_PREFIX}"
 #: These start with a line end, which is found several times faster than `^`.
 _MARKER = re.compile(rb'(\n# \d+ ")(.*)(?="[ \d]*$)', re.MULTILINE)
 _FIXED_MARKER = re.compile(rb'(\n# \d+ ")%s' % _PREFIX.encode())
@@ -56,16 +58,10 @@ class PrefixMap:
             for word in argument.words
         ]
 
-    @property
-    def prefix_flags(self) -> list[str]:
+    def prefix_flags(self, option: str = "-fmacro-prefix-map") -> list[str]:
         """GCC's flags that give __FILE__ the fixed names. It tries the last one first."""
         folders = sorted(self._fixed, key=len)
-        return [f"-fmacro-prefix-map={folder}/={self._fixed[folder]}/" for folder in folders]
-
-    @property
-    def object_prefix_flags(self) -> list[str]:
-        """GCC's flags that give the fixed names to __FILE__ and to debug information."""
-        return [flag.replace("-fmacro-", "-ffile-", 1) for flag in self.prefix_flags]
+        return [f"{option}={folder}/={self._fixed[folder]}/" for folder in folders]
 
     @property
     def links(self) -> dict[str, str]:
@@ -79,11 +75,6 @@ class PrefixMap:
         pieces = _FIXED_MARKER.split(b"\n" + text)
         pieces[1::2] = [b"%s%s/" % (start, LINKS.encode()) for start in pieces[1::2]]
         return b"".join(pieces)[1:]
-
-    @property
-    def linked_prefix_flag(self) -> str:
-        """GCC's flag that turns the paths of `linked_markers` back into fixed names."""
-        return f"-ffile-prefix-map={LINKS}/={_PREFIX}"
 
     def fixed_markers(self, text: bytes, moved: Mapping[str, str]) -> bytes:
         """Preprocessed text with fixed names in its line markers. Its code stays as it is.

@@ -47,9 +47,8 @@ _THREADS_NOTE = re.compile(rb"(?<= -split-compile )[2-9](?= )")
 class StepFailed(Exception):
     """A program failed. `output` is empty if it never started, because another had failed."""
 
-    def __init__(self, status: int, output: str) -> None:
-        super().__init__(status, output)
-        self.status = status
+    def __init__(self, output: str) -> None:
+        super().__init__(output)
         self.output = output
 
 
@@ -62,6 +61,7 @@ class Step(NamedTuple):
     #: Stands for the program in the key.
     identity: str
     arguments: list[str]
+    env: process.Variables
     inputs: Mapping[str, bytes]
     outputs: Sequence[str]
     #: Folders to link into `LINKS`. They serve messages alone, and are no part of the key.
@@ -89,7 +89,7 @@ class Step(NamedTuple):
         try:
             entry = {name: (folder / name).read_bytes() for name in self.outputs}
         except FileNotFoundError as error:
-            raise StepFailed(1, f"{self.name} did not write {error.filename}.\n") from None
+            raise StepFailed(f"{self.name} did not write {error.filename}.\n") from None
         if f"{THREADS_OPTION}=1" in self.arguments:
             entry = {name: _THREADS_NOTE.sub(b"1", data, count=1) for name, data in entry.items()}
         return {**entry, MESSAGES: unlinked(messages).encode("utf-8", "surrogateescape")}
@@ -116,7 +116,7 @@ class Runner:
 
             self._sccache = Sccache(settings, self.journal, env)
 
-    def cached(self, step: Step, env: process.Variables) -> Entry:
+    def cached(self, step: Step) -> Entry:
         """The step's outputs: from the cache, else from sccache, else from running it here."""
         key = step.key
         with self.store.making(key):
@@ -124,7 +124,7 @@ class Runner:
                 self.record_reuse(step)
                 return entry
             # GCC takes the folder that it names in debug information from PWD, if that leads here.
-            variables = {**env, "PWD": "/proc/self/cwd", "TMPDIR": "."}
+            variables = {**step.env, "PWD": "/proc/self/cwd", "TMPDIR": "."}
             entry = self._through_sccache(step, variables) or self._here(step, variables)
             self.store.put(key, entry)
             return entry
@@ -147,7 +147,7 @@ class Runner:
 
     def record_reuse(self, step: Step) -> None:
         """Note in the journal that a step did not have to run."""
-        self._record(step.name, step.arch, time.time(), 0, cached=True)
+        self.journal.add(events.Step(self.source, step.name, step.arch, True, time.time(), 0, 0))
 
     def run(
         self,
@@ -175,7 +175,7 @@ class Runner:
             done = self._measured(name, arch, command, env, cwd, self._budget.total)
         if done.status:
             alone = f"{name} ran out of memory, even alone.\n" if _ran_out_of_memory(done) else ""
-            raise StepFailed(done.status, done.output + alone)
+            raise StepFailed(done.output + alone)
         self._remember_peak(name, done.peak_bytes)
         return done.output
 
@@ -206,7 +206,7 @@ class Runner:
                     step.name, step.arch, command, env, cwd=folder, input_bytes=step.input_bytes
                 )
             except StepFailed as failure:
-                raise StepFailed(failure.status, unlinked(failure.output)) from None
+                raise StepFailed(unlinked(failure.output)) from None
             if assembles:
                 _refuse_embedded_files(folder)
             return step.collect(folder, messages)
@@ -261,7 +261,7 @@ class Runner:
         budget = self._budget
         with budget.holding(claim), budget.holding_idle(wanted, _BYTES_PER_THREAD) as idle:
             if self.abandoned.is_set():
-                raise StepFailed(1, "")
+                raise StepFailed("")
             threads = f"{THREADS_OPTION}={1 + idle}"
             command = [threads if word == one_thread else word for word in command]
             started = time.time()
@@ -269,12 +269,10 @@ class Runner:
             self._record(name, arch, started, done.peak_bytes)
         return done
 
-    def _record(
-        self, name: str, arch: str, started: float, peak: int, cached: bool = False
-    ) -> None:
+    def _record(self, name: str, arch: str, started: float, peak: int) -> None:
         seconds = time.time() - started
         self.seconds_of_work += seconds
-        self.journal.add(events.Step(self.source, name, arch, cached, started, seconds, peak))
+        self.journal.add(events.Step(self.source, name, arch, False, started, seconds, peak))
 
     def _expected_peak(self, name: str, input_bytes: int | None) -> int:
         """The memory to claim for a step: what it needed last time, or else a guess."""

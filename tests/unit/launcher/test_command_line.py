@@ -6,7 +6,7 @@ from kernelwright.launcher import adjust
 from kernelwright.launcher.command_line import read_gcc, read_nvcc
 from kernelwright.launcher.compiler_identity import CannotSplit
 from kernelwright.launcher.journal import Journal
-from kernelwright.launcher.nvcc.nvcc_listing import KEEP, read_listing
+from kernelwright.launcher.nvcc.nvcc_tools import KEEP, read_listing
 from kernelwright.launcher.prefix_map import PrefixMap
 from kernelwright.launcher.settings import Settings
 

@@ -80,22 +80,17 @@ def prune(env: Environment, cap: int) -> int:
             break
         if remove_recognised(each.path, _has_our_name):
             left -= each.size
-    for folder in env.cache_dir.glob("work/*/"):
-        _remove_if_idle(folder, CELL_FOLDER)
-    for folder in env.cache_dir.glob("builds/*/"):
-        _remove_if_idle(folder, BUILD_FOLDER)
-    for folder in env.cache_dir.glob("views/*/"):
-        _remove_if_idle(folder, _VIEW)
-    for folder in env.home.glob("installs/*/"):
-        _remove_if_idle(folder, _INSTALL_RESULTS)
+    for folders, kind in (
+        (env.cache_dir.glob("work/*/"), CELL_FOLDER),
+        (env.cache_dir.glob("builds/*/"), BUILD_FOLDER),
+        (env.cache_dir.glob("views/*/"), _VIEW),
+        (env.home.glob("installs/*/"), _INSTALL_RESULTS),
+    ):
+        for folder in folders:  # The cache can give all of an idle folder again.
+            with contextlib.suppress(OSError, ForeignFilesError):
+                if time.time() - folder.stat().st_mtime > _IDLE_SECONDS and kind.owns(folder):
+                    kind.remove(folder)
     return total - left
-
-
-def _remove_if_idle(folder: Path, kind: FolderKind) -> None:
-    """Remove a work folder that is long unused. The cache can give all of it again."""
-    with contextlib.suppress(OSError, ForeignFilesError):
-        if time.time() - folder.stat().st_mtime > _IDLE_SECONDS and kind.owns(folder):
-            kind.remove(folder)
 
 
 def prune_if_due(env: Environment) -> None:

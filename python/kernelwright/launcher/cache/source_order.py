@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Store
+from kernelwright.launcher.dependency_files import content_of
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
 from kernelwright.launcher.settings import Settings
 
@@ -22,10 +21,7 @@ def expected_seconds(source: str, settings: Settings) -> float:
     fixed = PrefixMap(settings.roots).fixed(absolute(source))
     if known := Store(settings.cache_dir).get(digest("seconds", fixed)):
         return float(known["seconds"])
-    try:
-        text = Path(source).read_bytes()
-    except OSError:
-        return 0.0  # The compiler will say what is wrong.
+    text = content_of(source)
     per_byte = _PER_CUDA_BYTE if source.endswith((".cu", ".hip")) else _PER_HOST_BYTE
     torch_parts = sum(sign in text for sign in (b"torch", b"PYBIND11_MODULE"))
     return per_byte * len(text) + _FOR_TORCH * torch_parts

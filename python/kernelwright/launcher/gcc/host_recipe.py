@@ -7,6 +7,7 @@ import re
 import time
 from typing import NamedTuple, Protocol
 
+from kernelwright import process
 from kernelwright.files import digest, sha256_of
 from kernelwright.launcher.cache.compile_inputs import were_untouched
 from kernelwright.launcher.command_line import (
@@ -19,8 +20,8 @@ from kernelwright.launcher.command_line import (
 from kernelwright.launcher.compiler_identity import CannotSplit, Gcc, inspect_gcc
 from kernelwright.launcher.dependency_files import prerequisites_in
 from kernelwright.launcher.gcc import host_warnings
-from kernelwright.launcher.gcc.preprocess import NotTrimmed, Preprocessor, Trim
-from kernelwright.launcher.prefix_map import PrefixMap, absolute
+from kernelwright.launcher.gcc.preprocess import GccCall, NotTrimmed, Preprocessor, Trim
+from kernelwright.launcher.prefix_map import UNLINKING_FLAG, PrefixMap, absolute
 from kernelwright.launcher.steps import ASSEMBLER_INPUTS, MESSAGES, Runner, Step
 
 #: These read or write files that we don't see, or need the text from before preprocessing.
@@ -72,40 +73,39 @@ class HostRecipe:
         self._line = line.without(["-c", "-o", *DEPFILE_OPTIONS])
         refuse_odd_flags(self._line)
         is_c = line.inputs[0].endswith(".c") and program != runner.settings.cxx
-        self._language = line.last("-x") or ("c" if is_c else "c++")
-        if self._language not in ("c", "c++"):
-            raise CannotSplit(f"its language is {self._language}")
-        self.gcc = inspect_gcc(program, self._line, self._language, runner.store, runner.env)
+        language = line.last("-x") or ("c" if is_c else "c++")
+        if language not in ("c", "c++"):
+            raise CannotSplit(f"its language is {language}")
+        self.gcc = inspect_gcc(program, self._line, language, runner.store, runner.env)
         refuse_odd_flags(read_gcc(self.gcc.added or []))
         self.programs = self.gcc.programs
         self.description = {
             "compiler": [self.gcc.build],
-            "flags": [self._language, *names.fixed_words(self._line)],
+            "flags": [language, *names.fixed_words(self._line)],
         }
-        self.preprocessor = Preprocessor(runner, names, self.gcc)
+        self.preprocessor = Preprocessor(runner, names, self.gcc, runner.env)
         self.embedded: set[str] = set()
         self._untrimmed_text, self._started_ns = b"", time.time_ns()
         # In C, `#pragma GCC target` defines macros, which the preprocessor alone never learns.
         # A wrapper that changes the command may treat preprocessed text otherwise than the source.
         is_strict = host_warnings.may_fail_in_unused_code(self._line.words)
-        may_trim = self._language == "c++" and self.gcc.added is None and not is_strict
+        may_trim = language == "c++" and self.gcc.added is None and not is_strict
         self.trims = tuple(Trim) if may_trim else (Trim.NONE,)
 
     def make(self, trim: Trim) -> Made:
         """Compile at this level of trimming. Raises NotTrimmed if the source itself is better."""
         if trim is Trim.NONE:
             return self._from_own_file()
-        env = self._runner.env
-        source = self.preprocessor.run(self._program, self._line, env, trim)
+        call, names = GccCall(self._program, self._line), self._names
+        source = self.preprocessor.run(call, trim)
         if not self.preprocessor.met_library:
             self._untrimmed_text = source.text
             raise NotTrimmed("")
         lines = self.preprocessor.own_lines(source.text)
         if host_warnings.may_lose_layout_warning(lines, self._line.words):
             raise NotTrimmed("an `if` or a loop may draw a warning about its layout")
-        text, names = source.text, self._names
-        step = compile_step(self._program, self._line, self.gcc, self._language, text, names)
-        made = self._runner.cached(step, env)
+        step = compile_step(call, self.gcc, source.text, names, self._runner.env)
+        made = self._runner.cached(step)
         messages = names.real(made[MESSAGES].decode(errors="replace"))
         if host_warnings.points_elsewhere(messages, lines):
             raise NotTrimmed("a warning is about a line that the preprocessor changed")
@@ -133,7 +133,8 @@ class HostRecipe:
         """Run the command as it was given, and ask the compiler and assembler what they read."""
         with self._runner.scratch() as folder:
             headers, embedded = folder / "headers.d", folder / ASSEMBLER_INPUTS
-            command = [*self._program, *self._line.words, *self._names.object_prefix_flags]
+            maps = self._names.prefix_flags("-ffile-prefix-map")  # It covers debug information.
+            command = [*self._program, *self._line.words, *maps]
             command += ["-MD", "-MF", str(headers), "-MT", "object", "-fpch-deps"]
             command += ["-Xassembler", f"--MD={embedded}", "-c", "-o", str(folder / "object.o")]
             messages = self._runner.run("compile", "", command, self._runner.env)
@@ -153,17 +154,16 @@ class HostRecipe:
 
 
 def compile_step(
-    program: list[str], line: CommandLine, gcc: Gcc, language: str, text: bytes, names: PrefixMap
+    call: GccCall, gcc: Gcc, text: bytes, names: PrefixMap, env: process.Variables
 ) -> Step:
-    """The step that turns preprocessed text into an object."""
-    flags = line.without(["", "-x", *FOLDER_OPTIONS, *MACRO_OPTIONS])
-    kept = [
-        word for word in flags.words if not word.startswith(("-ffile-prefix", "-fmacro-prefix"))
-    ]
-    name = "text.ii" if language == "c++" else "text.i"
-    arguments = [*kept, names.linked_prefix_flag, "-c", name, "-o", "object.o"]
-    inputs = {name: names.linked_markers(text)}
-    return Step("compile", "", program, gcc.identity, arguments, inputs, ["object.o"], names.links)
+    """The step that turns preprocessed C++ into an object."""
+    flags = call.line.without(["", "-x", *FOLDER_OPTIONS, *MACRO_OPTIONS]).words
+    kept = [word for word in flags if not word.startswith(("-ffile-prefix", "-fmacro-prefix"))]
+    arguments = [*kept, UNLINKING_FLAG, "-c", "text.ii", "-o", "object.o"]
+    inputs, outputs = {"text.ii": names.linked_markers(text)}, ["object.o"]
+    return Step(
+        "compile", "", call.program, gcc.identity, arguments, env, inputs, outputs, names.links
+    )
 
 
 def refuse_odd_flags(line: CommandLine) -> None:

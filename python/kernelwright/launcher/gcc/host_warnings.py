@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright.launcher.dependency_files import content_of
 from kernelwright.launcher.prefix_map import marker_path
 
 #: Distributions put these two among Python's own flags. Library headers never cause them.
@@ -26,6 +26,7 @@ _MARKER = re.compile(rb'^# (\d+) "(.*)"([ \d]*)\n', re.MULTILINE)
 _LOCATED_MESSAGE = re.compile(r"^(.+?):(\d+):(?:\d+:)? (?:warning|error): ", re.MULTILINE)
 _TOKEN = re.compile(rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|\S""")
 _GUARDS = (b"if", b"else", b"for", b"while")
+_BEFORE_BLOCK = (b"{", b"switch", b"try", *_GUARDS)
 _OPENING, _CLOSING = (b"(", b"[", b"{"), (b")", b"]", b"}")
 
 #: The preprocessed lines of each file, by their number in it.
@@ -92,10 +93,7 @@ def _source_line(path: str, number: int) -> bytes:
 
 @functools.cache
 def _source_lines(path: str) -> list[bytes]:
-    try:
-        return Path(path).read_bytes().split(b"\n")
-    except OSError:
-        return []  # A #line directive may name any file.
+    return content_of(path).split(b"\n")
 
 
 def _tokens(lines: dict[int, bytes]) -> Iterator[_Token]:
@@ -127,11 +125,7 @@ def _after(tokens: list[_Token], start: int, last: bytes) -> int:
     depth = 0
     for index in range(start, len(tokens)):
         text = tokens[index].text
-        if (
-            depth == 0
-            and text == b"{"
-            and tokens[start].text in (b"{", b"switch", b"try", *_GUARDS)
-        ):
+        if depth == 0 and text == b"{" and tokens[start].text in _BEFORE_BLOCK:
             break
         depth += (text in _OPENING) - (text in _CLOSING)
         if depth < 0:

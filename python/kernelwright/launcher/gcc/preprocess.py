@@ -43,6 +43,13 @@ class NotTrimmed(Exception):
     """Trimming would gain nothing, or could change the outcome. The text is the reason."""
 
 
+class GccCall(NamedTuple):
+    """A call of the host compiler, with its flags and its source but no -E, -c or -o."""
+
+    program: list[str]
+    line: CommandLine
+
+
 class Preprocessed(NamedTuple):
     text: bytes
     messages: str
@@ -62,14 +69,18 @@ class Preprocessor:
     """Serves all passes over one source, and gathers the files that they read."""
 
     def __init__(
-        self, runner: Runner, names: PrefixMap, gcc: Gcc, toolkit: Sequence[str] = ()
+        self,
+        runner: Runner,
+        names: PrefixMap,
+        gcc: Gcc,
+        env: process.Variables,
+        toolkit: Sequence[str] = (),
     ) -> None:
         """`toolkit` are the folders that hold nvcc's headers and nothing else."""
         self.files_read: set[str] = set()
         #: Whether any pass had library text, without which every level of trimming is the same.
         self.met_library = False
-        self._runner = runner
-        self._names = names
+        self._runner, self._names, self._env = runner, names, env
         self._libraries = _all_spellings(runner.settings.libraries)
         self._system_folders = _all_spellings([f"{each}/" for each in (*gcc.own_folders, *toolkit)])
         self._wrapper_flags = read_gcc(gcc.added or [])
@@ -77,7 +88,7 @@ class Preprocessor:
         self._foreign = (*map(names.fixed, self._libraries), *self._fixed_system, "<")
         self._trimmer: Trimmer | None = None
         self._passes_left = 0
-        self._host_pass: tuple[list[str], CommandLine, process.Variables] | None = None
+        self._host_pass: GccCall | None = None
         self._one_at_a_time = threading.Lock()
 
     def expect_passes(self, count: int) -> None:
@@ -88,23 +99,15 @@ class Preprocessor:
         self._passes_left = count
 
     def run(
-        self,
-        program: list[str],
-        line: CommandLine,
-        env: process.Variables,
-        trim: Trim,
-        arch: str = "",
-        overlay: Overlay | None = None,
+        self, call: GccCall, trim: Trim, arch: str = "", overlay: Overlay | None = None
     ) -> Preprocessed:
-        """Preprocess and trim the source, for the host or for one `arch`.
-
-        `line` has the flags and the source, but no -E or -o.
-        """
+        """Preprocess and trim the source, for the host or for one `arch`."""
+        program, line = call
         if not arch:
-            self._host_pass = (program, line, env)
+            self._host_pass = call
         moved = overlay.originals if overlay else {}
         first = [f"-I{overlay.folder}"] if overlay else []
-        text, messages, files = self._expand([*program, *first, *line.words], env, arch)
+        text, messages, files = self._expand([*program, *first, *line.words], arch)
         files.update(line.inputs)
         self.files_read |= {absolute(moved.get(file, file)) for file in files}
         live_files = None
@@ -117,14 +120,12 @@ class Preprocessor:
     def whole_text(self) -> bytes:
         """Run the host's pass again, and return its text untrimmed."""
         assert self._host_pass is not None
-        return self.run(*self._host_pass, Trim.NONE).text
+        return self.run(self._host_pass, Trim.NONE).text
 
-    def run_generated(
-        self, program: list[str], line: CommandLine, env: process.Variables, folder: Path
-    ) -> bytes:
+    def run_generated(self, call: GccCall, folder: Path) -> bytes:
         """Preprocess the host code that nvcc's front end wrote into `folder`."""
         mapped = f"-fmacro-prefix-map={folder}/=/build/"
-        text, _, files = self._expand([*program, *line.words, mapped], env, "")
+        text, _, files = self._expand([*call.program, *call.line.words, mapped], "")
         # nvcc's own line markers name them without a folder.
         own = {
             spelling: f"/build/{file.name}"
@@ -168,14 +169,12 @@ class Preprocessor:
                 originals[str(folder / found[2])] = found[0]
         return Overlay(folder, originals) if originals else None
 
-    def _expand(
-        self, command: list[str], env: process.Variables, arch: str
-    ) -> tuple[bytes, str, set[str]]:
+    def _expand(self, command: list[str], arch: str) -> tuple[bytes, str, set[str]]:
         """Run the preprocessor, and return its text, its messages and the headers it read."""
         with self._runner.scratch() as folder:
-            options = ["-E", "-fno-working-directory", *self._names.prefix_flags]
+            options = ["-E", "-fno-working-directory", *self._names.prefix_flags()]
             command = [*command, *options, "-o", str(folder / "text")]
-            messages = self._runner.run("preprocess", arch, command, env, input_bytes=0)
+            messages = self._runner.run("preprocess", arch, command, self._env, input_bytes=0)
             text = (folder / "text").read_bytes()
         # The assembler is asked as well, but sccache would store its result before we could.
         if _READS_FILES.search(text):
@@ -206,7 +205,7 @@ class Preprocessor:
             except Interference as reason:
                 raise NotTrimmed(self._names.fixed(str(reason))) from None
             except (NotUnderstood, RecursionError) as error:
-                raise StepFailed(1, f"error: the headers were not understood: {error}") from None
+                raise StepFailed(f"error: the headers were not understood: {error}") from None
             finally:
                 self._passes_left -= 1
                 if self._passes_left <= 0:

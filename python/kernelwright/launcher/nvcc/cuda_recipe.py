@@ -22,26 +22,11 @@ from kernelwright.launcher.compiler_identity import CannotSplit, inspect_gcc
 from kernelwright.launcher.events import Cubins
 from kernelwright.launcher.gcc.host_recipe import Made, compile_step, refuse_odd_flags
 from kernelwright.launcher.gcc.host_warnings import may_fail_in_unused_code
-from kernelwright.launcher.gcc.preprocess import Overlay, Preprocessor, Trim
+from kernelwright.launcher.gcc.preprocess import GccCall, Overlay, Preprocessor, Trim
+from kernelwright.launcher.nvcc import nvcc_tools
 from kernelwright.launcher.nvcc.fatbin_section import line_info_bytes, with_fatbin
 from kernelwright.launcher.nvcc.kernel_reuse import KernelReuse
-from kernelwright.launcher.nvcc.module_id import variant_of
-from kernelwright.launcher.nvcc.nvcc_listing import (
-    KEEP,
-    HostCall,
-    kept_input,
-    read_listing,
-    value_of,
-)
-from kernelwright.launcher.nvcc.nvcc_tools import (
-    CUBIN,
-    FATBIN,
-    FATBIN_SOURCE,
-    HOST_CODE,
-    STUB,
-    NvccTools,
-    arch_of,
-)
+from kernelwright.launcher.nvcc.nvcc_tools import KEEP, NvccTools, arch_of, kept_input, value_of
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
 from kernelwright.launcher.steps import MESSAGES, Runner, Step, StepFailed
 
@@ -61,13 +46,13 @@ class CudaRecipe:
     def __init__(self, nvcc: str, line: CommandLine, runner: Runner, names: PrefixMap) -> None:
         self._line, self.runner, self.names = line, runner, names
         listed, self._warnings = _dry_run(nvcc, line, runner.env)
-        self.listing = listing = read_listing(listed)
+        self.listing = listing = nvcc_tools.read_listing(listed)
         self.env = {**runner.env, **listing.variables}
         calls = [*listing.preprocess.values(), listing.host_compile]
         for call in calls:
             refuse_odd_flags(call.line)
         host = self.preprocess_call(listing.front_end)
-        self.gcc = inspect_gcc([host.program], host.line, "c++", runner.store, self.env)
+        self.gcc = inspect_gcc(host.program, host.line, "c++", runner.store, self.env)
         refuse_odd_flags(read_gcc(self.gcc.added or []))
 
         source = names.fixed(absolute(line.inputs[0]))
@@ -80,7 +65,7 @@ class CudaRecipe:
             "option files": [digest(content) for content in tools.option_files.values()],
         }
         toolkit = _toolkit_folders(listing.variables, runner.settings.cuda_home)
-        self.preprocessor = Preprocessor(runner, names, self.gcc, toolkit)
+        self.preprocessor = Preprocessor(runner, names, self.gcc, self.env, toolkit)
         self.preprocessor.files_read.update(map(absolute, tools.option_files))
         self.embedded: set[str] = set()
         words = [*listing.front_end, *listing.host_compile.line.words, *(self.gcc.added or ())]
@@ -93,9 +78,9 @@ class CudaRecipe:
     @functools.cached_property
     def variant(self) -> list[str]:
         """Goes into the module id. It is first asked for once the host pass has been read."""
-        return variant_of(self._line, self.preprocessor.files_read, self.names)
+        return nvcc_tools.variant_of(self._line, self.preprocessor.files_read, self.names)
 
-    def preprocess_call(self, reader: list[str]) -> HostCall:
+    def preprocess_call(self, reader: list[str]) -> GccCall:
         """The call that writes the text which cudafe++ or one cicc reads."""
         call = self.listing.preprocess.get(kept_input(reader, ".ii"))
         if call is None:
@@ -132,7 +117,7 @@ class _Attempt:
 
         recipe.preprocessor.expect_passes(1 + len(passes))
         host = recipe.preprocess_call(listing.front_end)
-        source = recipe.preprocessor.run([host.program], host.line, recipe.env, self._trim)
+        source = recipe.preprocessor.run(host, self._trim)
         self._variant = recipe.variant
         with runner.scratch() as folder:
             live = source.live_files
@@ -144,7 +129,7 @@ class _Attempt:
                 self._side_by_side(jobs, at_once)
             finally:
                 runner.abandoned.clear()
-        fatbin = self._run(self._tools.fatbinary(self._images))[FATBIN]
+        fatbin = self._run(self._tools.fatbinary(self._images))[nvcc_tools.FATBIN]
         cubins = [image for name, image in self._images.items() if name.endswith(".cubin")]
         sizes = sum(map(len, cubins)), sum(map(line_info_bytes, cubins))
         runner.journal.add(Cubins(runner.source, *sizes))
@@ -154,19 +139,11 @@ class _Attempt:
 
     def _device_side(self, cicc: list[str], overlay: Overlay | None) -> None:
         recipe, arch, ptx_name = self._recipe, arch_of(cicc), value_of(cicc, "-o")
-        call = recipe.preprocess_call(cicc)
-        text = recipe.preprocessor.run(
-            [call.program], call.line, recipe.env, self._trim, arch, overlay
-        ).text
-        reuse = KernelReuse(
-            self._tools.cicc(cicc, text, self._variant),
-            self._variant,
-            self._listing.host_compile.line.has_debug_info,
-            recipe.preprocessor,
-            self._runner,
-            recipe.env,
-            functools.partial(self._offer_stub, cicc, is_final=False),
-        )
+        text = recipe.preprocessor.run(recipe.preprocess_call(cicc), self._trim, arch, overlay).text
+        step = self._tools.cicc(cicc, text, self._variant)
+        has_debug_info = self._listing.host_compile.line.has_debug_info
+        offer_early = functools.partial(self._offer_stub, cicc, is_final=False)
+        reuse = KernelReuse(step, has_debug_info, recipe.preprocessor, self._runner, offer_early)
         with reuse.kernels() as kernels:
             self._messages[False, arch, "cicc"] = kernels.messages
             self._images[ptx_name] = kernels.ptx
@@ -180,18 +157,16 @@ class _Attempt:
 
     def _assemble(self, ptxas: list[str], ptx: bytes) -> None:
         made = self._run(self._tools.ptxas(ptxas, ptx))
-        if CUBIN in made:
-            self._images[value_of(ptxas, "-o")] = made[CUBIN]
+        if nvcc_tools.CUBIN in made:
+            self._images[value_of(ptxas, "-o")] = made[nvcc_tools.CUBIN]
 
     def _host_side(self, text: bytes) -> None:
-        files = {
-            HOST_CODE: self._run(self._tools.cudafe(text, self._variant))[HOST_CODE],
-            FATBIN_SOURCE: self._run(self._tools.empty_fatbinary())[FATBIN_SOURCE],
-        }
+        files = self._run(self._tools.cudafe(text, self._variant))
+        files |= self._run(self._tools.empty_fatbinary())
         while offer := self._stubs.get():
             stub, is_final = offer
-            if files.get(STUB) != stub:
-                files[STUB] = stub
+            if files.get(nvcc_tools.STUB) != stub:
+                files[nvcc_tools.STUB] = stub
                 self._compile_host(files)
             if is_final:
                 return
@@ -205,18 +180,20 @@ class _Attempt:
         with self._runner.scratch() as folder:
             for name, content in files.items():
                 (folder / name).write_bytes(content)
-            line = call.line.without([""]).plus([Argument.of("", str(folder / HOST_CODE))])
-            text = recipe.preprocessor.run_generated([call.program], line, recipe.env, folder)
-        step = compile_step([call.program], call.line, recipe.gcc, "c++", text, recipe.names)
+            source = Argument.of("", str(folder / nvcc_tools.HOST_CODE))
+            line = call.line.without([""]).plus([source])
+            text = recipe.preprocessor.run_generated(call._replace(line=line), folder)
+        step = compile_step(call, recipe.gcc, text, recipe.names, recipe.env)
         self._host_object = self._run(step)["object.o"]
 
     def _writes_stub(self, cicc: list[str]) -> bool:
         return value_of(cicc, "--stub_file_name") == self._stub_name
 
     def _run(self, step: Step) -> Entry:
-        made = self._runner.cached(step, self._recipe.env)
+        """Return a step's outputs, and keep what it printed."""
+        made = self._runner.cached(step)
         place = (step.name == "compile", step.arch, step.name)
-        self._messages[place] = made[MESSAGES].decode(errors="replace")
+        self._messages[place] = made.pop(MESSAGES).decode(errors="replace")
         return made
 
     def _side_by_side(self, jobs: Sequence[Callable[[], None]], at_once: int) -> None:

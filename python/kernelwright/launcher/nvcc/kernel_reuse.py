@@ -18,18 +18,12 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from kernelwright import process
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Entry
 from kernelwright.launcher.events import Unshared
 from kernelwright.launcher.gcc.preprocess import Preprocessor, multiline_raw_strings
-from kernelwright.launcher.nvcc.key_text import (
-    Dialect,
-    has_numbered_names,
-    neutral_stub,
-    without_positions,
-)
-from kernelwright.launcher.nvcc.nvcc_tools import IR, PTX, STUB, TEXT
+from kernelwright.launcher.nvcc import key_text
+from kernelwright.launcher.nvcc.nvcc_tools import IR, MODULE_ID, PTX, STUB, TEXT
 from kernelwright.launcher.steps import MESSAGES, Runner, Step, StepFailed
 
 #: These options only steer the front end, so whatever they change shows in the IR.
@@ -59,24 +53,21 @@ class KernelReuse:
     def __init__(
         self,
         step: Step,
-        variant: list[str],
         host_has_debug_info: bool,
         preprocessor: Preprocessor,
         runner: Runner,
-        env: process.Variables,
         on_early_stub: Callable[[bytes], None] = lambda stub: None,
     ) -> None:
         """`on_early_stub` is given the likely stubs, if those are known before the PTX is."""
         self._on_early_stub = on_early_stub
-        self._step, self._variant = step, variant
-        self._preprocessor, self._runner, self._env = preprocessor, runner, env
+        self._step, self._preprocessor, self._runner = step, preprocessor, runner
         self._has_line_info = any(word in _RECORDS_POSITIONS for word in step.arguments)
         self._keeps_positions = (
             self._has_line_info
             or host_has_debug_info
             or any(multiline_raw_strings(step.inputs[TEXT]))
         )
-        self._dialect = Dialect(b"" if self._keeps_positions else step.inputs[TEXT])
+        self._dialect = key_text.Dialect(b"" if self._keeps_positions else step.inputs[TEXT])
         options = [word for word in step.arguments if not _FRONT_END_OPTION.match(word)]
         #: Equal for all versions of this source on this toolkit and arch.
         self._family = digest("kernels", step.identity, *options)
@@ -86,9 +77,9 @@ class KernelReuse:
         """Yield the PTX and the stubs. Meanwhile, other cells that need them wait."""
         runner = self._runner
         if runner.store.has(self._step.key):
-            yield self._as_kernels(runner.cached(self._step, self._env))
+            yield self._as_kernels(runner.cached(self._step))
             return
-        with runner.store.making(digest(self._family, *self._variant)):
+        with runner.store.making(digest(self._family, self._step.inputs[MODULE_ID])):
             history = runner.recall(self._family)
             if history is None:
                 yield self._compile(None)
@@ -108,7 +99,7 @@ class KernelReuse:
     def _compile(self, key: _Key | None, may_try_key: bool = True) -> Kernels:
         """Run cicc. If the key is not known yet, remembering the result finds it."""
         with self._finding_key_meanwhile() if may_try_key else contextlib.nullcontext():
-            made = self._runner.cached(self._step, self._env)
+            made = self._runner.cached(self._step)
 
         def remember() -> None:
             # The key costs one more run of the front end, which is most of a small file's time.
@@ -130,9 +121,9 @@ class KernelReuse:
 
     def _stands_for(self, key: _Key, made: Entry) -> bool:
         """Whether nothing that the key's text leaves out shows in the real text's result."""
-        if not self._keeps_positions and has_numbered_names(made[PTX]):
+        if not self._keeps_positions and key_text.has_numbered_names(made[PTX]):
             return False
-        return neutral_stub(key.made[STUB]) == neutral_stub(made[STUB])
+        return key_text.neutral_stub(key.made[STUB]) == key_text.neutral_stub(made[STUB])
 
     @contextlib.contextmanager
     def _finding_key_meanwhile(self) -> Iterator[None]:
@@ -179,13 +170,14 @@ class KernelReuse:
 
     def _stub_of(self, made: Entry) -> bytes:
         """The stubs, which must be the same whether they came from the real text or the key's."""
-        return made[STUB] if self._keeps_positions else neutral_stub(made[STUB])
+        return made[STUB] if self._keeps_positions else key_text.neutral_stub(made[STUB])
 
     def _key(self) -> _Key | None:
         """Ask cicc for the key. If that fails, the real compile will say what is wrong."""
         text = self._step.inputs[TEXT]
         if not self._keeps_positions:
-            text = without_positions(self._dialect.hidden_in(text), self._preprocessor.is_system)
+            text = self._dialect.hidden_in(text)
+            text = key_text.without_positions(text, self._preprocessor.is_system)
         made = self._ir_of(text)
         if made is None:
             return None
@@ -200,7 +192,7 @@ class KernelReuse:
             name="kernel key", arguments=[*arguments, "-lto"], inputs=inputs, outputs=[IR, STUB]
         )
         try:
-            return self._runner.cached(step, self._env)
+            return self._runner.cached(step)
         except StepFailed:
             return None
 

@@ -13,7 +13,6 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from kernelwright import process
 from kernelwright.files import digest, private_temp_folder, write_if_changed
@@ -58,7 +57,7 @@ def check(
             reference, fast(comparable), lambda: plain(_comparable(line, is_nvcc, "-O1"))
         )
     except (CannotSplit, UnreadableObject) as reason:
-        raise StepFailed(1, f"error: self-check: nothing was compared, as {reason}.\n") from None
+        raise StepFailed(f"error: self-check: nothing was compared, as {reason}.\n") from None
     return f"{kernels} kernels and {functions} host functions, with all data, equal the plain ones"
 
 
@@ -127,24 +126,20 @@ def _images(code: bytes, runner: Runner) -> Iterator[tuple[str, str, bytes]]:
     """Yields the arch, the kind and the unpacked content of each image in an object's fatbin."""
     if not fatbin_in(code):
         return
-    with runner.scratch() as folder:
-        (folder / "object.o").write_bytes(code)
-        for option in ("--extract-elf", "--extract-ptx"):
-            _run_cuobjdump([option, "all", "object.o"], folder, runner)
-        images = [_IMAGE_NAME.search(file.name) for file in sorted(folder.iterdir())]
-        if not any(images):
-            raise UnreadableObject("its fatbin holds neither machine code nor PTX")
-        for found in filter(None, images):
-            yield found[1], found[2], (folder / found.string).read_bytes()
-
-
-def _run_cuobjdump(arguments: list[str], folder: Path, runner: Runner) -> None:
     path = [os.path.dirname(runner.settings.nvcc), runner.env.get("PATH")]
     env = {**runner.env, "PATH": os.pathsep.join(filter(None, path))}
     program = find_program("cuobjdump", env)
     if program is None:
         raise UnreadableObject("cuobjdump was not found")
-    process.capture([program, *arguments], env=env, cwd=folder)
+    with runner.scratch() as folder:
+        (folder / "object.o").write_bytes(code)
+        for option in ("--extract-elf", "--extract-ptx"):
+            process.capture([program, option, "all", "object.o"], env=env, cwd=folder)
+        images = [_IMAGE_NAME.search(file.name) for file in sorted(folder.iterdir())]
+        if not any(images):
+            raise UnreadableObject("its fatbin holds neither machine code nor PTX")
+        for found in filter(None, images):
+            yield found[1], found[2], (folder / found.string).read_bytes()
 
 
 def _require_equal(plain: Listing, fast: Listing, side: str) -> None:
@@ -160,4 +155,4 @@ def _require_equal(plain: Listing, fast: Listing, side: str) -> None:
             lines += [f"    {each}" for each in itertools.islice(changes, 3, 3 + _SHOWN_LINES)]
         else:
             lines.append(f"  only the {'plain' if name in plain else 'fast'} compile has {name}")
-    raise StepFailed(1, "\n".join(lines) + "\n")
+    raise StepFailed("\n".join(lines) + "\n")

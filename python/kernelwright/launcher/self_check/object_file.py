@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import struct
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,17 +26,10 @@ class UnreadableObject(Exception):
     pass
 
 
-class Symbol(NamedTuple):
-    name: str
-    binding: int
-    type: int
-    #: The visibility. A cubin also marks kernels and memory spaces here.
-    other: int
-    #: The index of its section. None if it is undefined, absolute or common.
-    section: int | None
-    is_undefined: bool
-    value: int
-    size: int
+class Symbol(tables.Symbol):
+    """Its `home` is negative if it is absolute or common."""
+
+    __slots__ = ()
 
     @property
     def is_local(self) -> bool:
@@ -76,15 +68,13 @@ class Section:
 
     @property
     def is_loaded(self) -> bool:
-        return bool(self.flags & _ALLOC)
+        """Whether the program has it in memory. The tools' notes about themselves don't count."""
+        is_tools_note = self.type == _NOTE and self.name.startswith((".note.gnu.", ".note.nv."))
+        return bool(self.flags & _ALLOC) and not is_tools_note
 
     @property
     def is_code(self) -> bool:
         return bool(self.flags & _EXECUTABLE)
-
-    @property
-    def is_note(self) -> bool:
-        return self.type == _NOTE
 
 
 class ObjectFile:
@@ -101,7 +91,16 @@ class ObjectFile:
             section = Section(each.name, each.type, each.flags, each.alignment, each.size, stored)
             self.sections.append(section)
         self.symbols: list[Symbol] = []
-        self._add_symbols(tables.read_symbols(file, headers, ".symtab"))
+        large_indices = b"".join(s.content for s in self.sections if s.type == _SYMTAB_SHNDX)
+        for symbol in map(Symbol._make, tables.read_symbols(file, headers, ".symtab")):
+            if symbol.home == _EXTENDED_INDEX:
+                (home,) = struct.unpack_from("<I", large_indices, 4 * symbol.row)
+                symbol = symbol._replace(home=home)
+            elif symbol.home >= _FIRST_RESERVED_INDEX:
+                symbol = symbol._replace(home=-1)
+            self.symbols.append(symbol)
+            if symbol.home > 0:
+                self.sections[symbol.home].symbols.append(symbol)
         for index, each in enumerate(headers):
             if each.type in _RELOCATIONS and headers[each.link].type == _SYMTAB:
                 self._read_relocations(self.sections[index], self.sections[each.info])
@@ -113,17 +112,6 @@ class ObjectFile:
         if self._machine == _X86_64 and source.is_code and relocation.type in _X86_64_PC_RELATIVE:
             return relocation.addend + 4  # The processor counts from the end of the operand.
         return relocation.addend
-
-    def _add_symbols(self, rows: Iterable[tables.Symbol]) -> None:
-        large_indices = b"".join(s.content for s in self.sections if s.type == _SYMTAB_SHNDX)
-        for name, binding, kind, other, index, value, size, row, _ in rows:
-            section = index if 0 < index < _FIRST_RESERVED_INDEX else None
-            if index == _EXTENDED_INDEX:
-                (section,) = struct.unpack_from("<I", large_indices, 4 * row)
-            symbol = Symbol(name, binding, kind, other, section, not index, value, size)
-            self.symbols.append(symbol)
-            if section is not None:
-                self.sections[section].symbols.append(symbol)
 
     def _read_relocations(self, table: Section, patched: Section) -> None:
         for offset, kind, row, *addend in _RELOCATIONS[table.type].iter_unpack(table.content):

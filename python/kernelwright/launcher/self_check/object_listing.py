@@ -85,7 +85,7 @@ class Contents:
         self._pieces_of = {
             index: _split(section)
             for index, section in enumerate(file.sections)
-            if section.is_loaded and not _is_left_out(section)
+            if _is_compared(section)
         }
         self._named = [
             piece
@@ -102,7 +102,7 @@ class Contents:
             for name, symbols in piece.entries.items():
                 listing.setdefault(name, []).extend(self._lines(piece, symbols))
         for symbol in self._file.symbols:
-            if symbol.section is None and not symbol.is_undefined and not symbol.is_local:
+            if symbol.home < 0 and not symbol.is_local:
                 listing[fixed_name(symbol.name)] = [_definition(symbol, 0, with_size=True)]
         return listing
 
@@ -153,11 +153,11 @@ class Contents:
                     function.exception_tables.append(target)
 
     def _target(self, relocation: Relocation, source: Section) -> _Piece | None:
-        pieces = self._pieces_of.get(relocation.symbol.section or 0)
+        pieces = self._pieces_of.get(relocation.symbol.home)
         if not pieces:
             return None
         place = self._file.place_meant_by(relocation, source)
-        return pieces[max(0, bisect.bisect_right(pieces, place, key=_start) - 1)]
+        return pieces[max(0, bisect.bisect_right(pieces, place, key=lambda each: each.start) - 1)]
 
     def _lines(self, piece: _Piece, symbols: list[Symbol]) -> list[str]:
         section = piece.section
@@ -182,7 +182,7 @@ class Contents:
             if target.name and target.section.is_code:
                 name = _BASE_CONSTRUCTOR.sub(r"\g<1>1", name)
             addend += symbol.value - target.start
-        elif symbol.section and self._file.sections[symbol.section].name in FATBIN_SECTIONS:
+        elif symbol.home > 0 and self._file.sections[symbol.home].name in FATBIN_SECTIONS:
             name = "the fatbin"
         else:
             name = f"{fixed_name(symbol.name)} (binding {symbol.binding})"
@@ -211,8 +211,8 @@ def cubin_listing(cubin: ObjectFile) -> Listing:
 
 
 def kernels_in_cubin(cubin: ObjectFile) -> set[str]:
-    defined = (each for each in cubin.symbols if not each.is_undefined)
-    return {fixed_name(each.name) for each in defined if each.other & _IS_KERNEL}
+    kernels = (each for each in cubin.symbols if each.defined and each.other & _IS_KERNEL)
+    return {fixed_name(each.name) for each in kernels}
 
 
 def ptx_listing(ptx: str) -> Listing:
@@ -260,10 +260,9 @@ def _with_fixed_strings(content: bytes) -> bytes:
     return fixed_name(content.decode()).encode()
 
 
-def _is_left_out(section: Section) -> bool:
-    if section.name in (*FATBIN_SECTIONS, _UNWIND_TABLE) or _PERSONALITY.search(section.name):
-        return True
-    return section.is_note and section.name.startswith((".note.gnu.", ".note.nv."))
+def _is_compared(section: Section) -> bool:
+    is_unwinding = section.name == _UNWIND_TABLE or _PERSONALITY.search(section.name)
+    return section.is_loaded and not is_unwinding and section.name not in FATBIN_SECTIONS
 
 
 def _split(section: Section) -> list[_Piece]:
@@ -286,10 +285,6 @@ def _split(section: Section) -> list[_Piece]:
         if is_named_after_symbol and all(map(_has_serial_number, piece.symbols)):
             piece.name = ""
     return pieces
-
-
-def _start(piece: _Piece) -> int:
-    return piece.start
 
 
 def _has_serial_number(symbol: Symbol) -> bool:

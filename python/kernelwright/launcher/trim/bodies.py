@@ -88,11 +88,8 @@ def _free_function(text: bytes, code: bytes, head: bytes, shape: Shape, by: Repl
     """Edit a function that is defined outside any class."""
     start = len(head)
     is_special = shape.kind is Kind.MEMBER and not shape.names and b"operator" not in head
-    if (
-        _FOR_DEVICE.search(text)
-        or not is_one_block(code[start:])
-        or (is_special and by is not TRAP)
-    ):
+    must_stay = _FOR_DEVICE.search(text) or (is_special and by is not TRAP)
+    if must_stay or not is_one_block(code[start:]):
         return text
     declaration = text[:start]
     static = _STATIC.search(head)

@@ -1,4 +1,7 @@
-"""What one namespace-level declaration declares. Whatever is not recognised is always kept."""
+"""What one namespace-level declaration declares, and whether it may run though nothing names it.
+
+In doubt, it may. Whatever is not recognised is always kept.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,13 @@ import enum
 import re
 from typing import NamedTuple
 
-from kernelwright.launcher.trim import initialisers, statements
+from kernelwright.launcher.trim import statements
 from kernelwright.launcher.trim.lexing import BRACES, PARENS, outline_of, undecorated, words
 from kernelwright.launcher.trim.statements import (
+    BUILTIN_TYPES,
     Declarator,
     Path,
+    declarator_in,
     head_at,
     is_one_block,
     operator_in,
@@ -83,14 +88,14 @@ _LOCAL_DEFINITION = {b"inline", b"__inline", b"__inline__", b"static", b"constex
 
 def shape_of(code: bytes, head: bytes) -> Shape:
     """Classify the declaration `code`. `head` is its part before the first brace or semicolon."""
-    if initialisers.is_emitted_unnamed(code):
+    if _is_emitted_unnamed(code):
         return ROOT
     bare = undecorated(head)
     is_template = bool(_TAKES_PARAMETERS.match(bare))
     shape = _recognise(code, head, bare, is_template)
     if shape.kind is Kind.ROOT and not is_template:
         return ROOT
-    if initialisers.has_initialised_member(code, head):
+    if has_initialised_member(code, head):
         return shape._replace(registers=True) if is_template else ROOT
     return shape
 
@@ -109,7 +114,7 @@ def _recognise(code: bytes, head: bytes, bare: bytes, is_template: bool) -> Shap
     if first in (b"", b"template", b"using", b"namespace", b"asm") or b"typedef" in outline:
         return ROOT
     before, parenthesis, after = outline.split(b"=", 1)[0].partition(b"(")
-    declarator = statements.declarator_in(before)
+    declarator = declarator_in(before)
     if not declarator or _UNSURE.search(before):
         return ROOT
     if not parenthesis:
@@ -131,7 +136,7 @@ def _operator(found: re.Match[bytes], head: bytes, has_body: bool) -> Shape:
         return ROOT
     if has_body and not _TAKES_PARAMETERS.match(head) and _LOCAL_DEFINITION.isdisjoint(specifiers):
         return ROOT  # other sources may link to it
-    declarator = statements.declarator_in(statements.without_template_head(before) + b"operator")
+    declarator = declarator_in(statements.without_template_head(before) + b"operator")
     if not declarator or b"template" in declarator.specifiers:
         return ROOT  # an explicit instantiation
     if declarator.owner:
@@ -168,9 +173,9 @@ def _variable(
     name, owner = declarator.name, declarator.owner
     if b"," in outline or not declarator.has_type:
         return ROOT
-    if not is_template and not initialisers.is_inert_variable(declarator.specifiers, code):
+    if not is_template and not _is_inert_variable(declarator.specifiers, code):
         return ROOT
-    registers = is_template and initialisers.may_run_code(declarator.specifiers, code)
+    registers = is_template and _may_run_code(declarator.specifiers, code)
     if owner:
         return Shape(Kind.MEMBER, (name,), (owner,), registers=registers)
     if declarator.has_template_arguments:
@@ -215,7 +220,7 @@ def _typedef(outline: bytes, code: bytes, head: bytes) -> Shape | None:
     if pointer := _POINTER.fullmatch(flat):
         return Shape(Kind.ALIAS, (pointer[1],))
     found = _TYPEDEF.fullmatch(outline_of(flat))
-    declarator = statements.declarator_in(found[1]) if found else None
+    declarator = declarator_in(found[1]) if found else None
     if not declarator or not declarator.has_type:
         return None
     names = (declarator.name, *_TAG.findall(code))
@@ -232,7 +237,7 @@ def _extern(outline: bytes, code: bytes, head: bytes) -> Shape | None:
     if b"," in outline and b"{" not in code and _EXTERN_LIST.fullmatch(outline):
         return Shape(Kind.VARIABLE, tuple(re.findall(rb"(\w+)\s*(?:,|$)", outline)))
     found = _MEMBER_INSTANTIATION.match(outline)
-    declarator = statements.declarator_in(found[1]) if found else None
+    declarator = declarator_in(found[1]) if found else None
     if declarator and declarator.owner:
         return Shape(Kind.MEMBER, (declarator.name,), (declarator.owner,))
     return ROOT if b"template" in outline else None
@@ -244,3 +249,79 @@ _BY_FIRST_WORD = {
     b"typedef": _typedef,
     b"extern": _extern,
 }
+
+
+_ATTRIBUTE = re.compile(rb"__attribute__\s*%s|\[\[[^\]]*\]\]" % PARENS.pattern)
+_EMITTING_WORD = re.compile(
+    rb"[(,:\[]\s*_*(?:global|constructor|destructor|used|retain|managed|constant|section|alias"
+    rb"|ifunc|init_priority|externally_visible)_*\s*[(),\]]"
+)
+_CONSTANT_TYPES = BUILTIN_TYPES | {b"std", b"size_t"}
+_CONSTANT_TYPES |= {b"%sint%d_t" % (sign, bits) for sign in (b"", b"u") for bits in (8, 16, 32, 64)}
+_STORAGE = {b"static", b"const", b"inline", b"volatile"}
+#: A literal with a suffix that starts with an underscore calls a function.
+_NAME = re.compile(rb"(?<![\w.])(?!(?:true|false|nullptr|__null)\b)[a-zA-Z]|_(?!_null\b)(?!null\b)")
+#: These C structs have no constructors. pybind11's tables of them would keep much of it alive.
+_PYTHON_TABLES = {b"PyMethodDef", b"PyType_Slot", b"PyType_Spec"}
+_CAST = re.compile(rb"\b(?:reinterpret_cast\s*<[\w\s*]+>|sizeof)\s*\(")
+_EFFECT = re.compile(rb"[\w>)\]}]\s*[({]|\+\+|--|=|\bnew\b")
+_STATIC_INLINE = re.compile(
+    rb"\b(?:static\s[\w\s:]*?\binline|inline\s[\w\s:]*?\bstatic)\b(?=([^;{]*))"
+)
+
+
+def _is_emitted_unnamed(code: bytes) -> bool:
+    """Whether a declaration has a kernel, a launch, or an attribute such as `constructor`."""
+    if b"<<<" in code:
+        return True
+    if b"__attribute__" not in code and b"[[" not in code:
+        return False
+    return any(map(_EMITTING_WORD.search, _ATTRIBUTE.findall(code)))
+
+
+def _is_inert_variable(specifiers: set[bytes], code: bytes) -> bool:
+    """Whether a variable neither runs code nor gives other sources a symbol to link to."""
+    if b"((device))" in code:
+        return False
+    if b"extern" in specifiers:
+        return b"=" not in code and b"{" not in code
+    is_private = not specifiers.isdisjoint({b"static", b"constexpr", b"inline"})
+    is_private |= b"const" in specifiers and b"*" not in code
+    return is_private and not _may_run_code(specifiers, code)
+
+
+def _may_run_code(specifiers: set[bytes], code: bytes) -> bool:
+    """Only `constexpr`, or a built-in type with nothing but literals, shows that it can't."""
+    if b"constexpr" in specifiers:
+        return False
+    start = re.search(rb"[={]", code)
+    initialiser = code[start.end() :] if start else b""
+    if specifiers <= _PYTHON_TABLES | _STORAGE:
+        return bool(_EFFECT.search(_CAST.sub(b" ", initialiser)))
+    return not specifiers <= _CONSTANT_TYPES | _STORAGE or bool(_NAME.search(initialiser))
+
+
+def has_initialised_member(code: bytes, head: bytes) -> bool:
+    """Whether a class within `code` has an inline static data member that may run code."""
+    if code.find(b"static", len(head)) < 0 or code.find(b"inline", len(head)) < 0:
+        return False
+    body = undecorated(code[len(head) :])
+    for member in _STATIC_INLINE.finditer(body):
+        start = max(body.rfind(each, 0, member.start()) for each in (b";", b"{", b"}")) + 1
+        its_head = body[start : member.end(1)]
+        if b"constexpr" not in words(its_head.partition(b"=")[0]) and not _is_method(its_head):
+            declarator = declarator_in(outline_of(member[0] + member[1]).partition(b"=")[0])
+            whole = body[member.start() : body.find(b";", member.end())]
+            if not declarator or _may_run_code(declarator.specifiers, whole):
+                return True
+    return False
+
+
+def _is_method(head: bytes) -> bool:
+    """A data member can't be initialised with parentheses, but its name may stand in some."""
+    if b"operator" in words(head):
+        return b"=" not in head.partition(b"operator")[0]
+    before, parenthesis, after = outline_of(head).partition(b"=")[0].partition(b"(")
+    declarator = declarator_in(before)
+    is_pointer = after[1:].lstrip().startswith((b"(", b"["))
+    return bool(parenthesis and declarator and declarator.has_type and not is_pointer)

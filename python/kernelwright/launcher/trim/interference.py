@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import enum
 import functools
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from kernelwright.launcher.dependency_files import content_of
 from kernelwright.launcher.prefix_map import marker_path
-from kernelwright.launcher.trim import initialisers, statements
-from kernelwright.launcher.trim.declaration import Kind, shape_of
+from kernelwright.launcher.trim import statements
+from kernelwright.launcher.trim.declaration import Kind, has_initialised_member, shape_of
 from kernelwright.launcher.trim.lexing import outline_of, undecorated, words
 from kernelwright.launcher.trim.splitting import BLOCK
 from kernelwright.launcher.trim.statements import NotUnderstood, Path
@@ -63,10 +63,10 @@ def refuse_intruding_macros(
             macros[found[1].encode()] = bool(found[2])
     for path, first, last in _spans(text):
         if path.startswith(libraries):
-            if macros and first == 1 and (name := _first_used(macros, _content_of(path))):
+            if macros and first == 1 and (name := _first_used(macros, content_of(path))):
                 raise Interference(f"the project's macro {name} is used in {path}")
         elif not path.startswith(vendors):
-            lines = _content_of(path).split(b"\n")[first - 1 : last]
+            lines = content_of(path).split(b"\n")[first - 1 : last]
             for definition in filter(None, map(_DEFINITION.match, lines)):
                 macros.pop(definition[2], None)
                 if definition[1] == b"define":
@@ -100,13 +100,6 @@ def _first_used(macros: dict[bytes, bool], content: bytes) -> str | None:
         if name in code and re.search(rb"\b%s%s" % (name, call), code):
             return name.decode()
     return None
-
-
-def _content_of(path: str) -> bytes:
-    if not os.path.isfile(path):
-        return b""  # A #line directive may name any file.
-    with open(path, "rb") as file:
-        return file.read()
 
 
 class _Role(enum.Enum):
@@ -186,10 +179,8 @@ class ProjectCode:
             if each.shape.kind is Kind.SPECIALISATION and each.shape.names[0] in named:
                 head = each.text.partition(b"{")[0].rpartition(each.shape.names[0])[2]
                 if re.search(rb"decltype|sizeof", head.partition(b" : ")[0]):
-                    name = each.shape.names[0].decode()
-                    raise Interference(
-                        f"the answer of {name} may depend on where it is first asked"
-                    )
+                    answer = f"the answer of {each.shape.names[0].decode()}"
+                    raise Interference(f"{answer} may depend on where it is first asked")
 
     def _is_found_globally(self, own: _Own) -> bool:
         if own.role is _Role.USING_NAMESPACE:
@@ -218,25 +209,22 @@ class ProjectCode:
 
 @functools.cache
 def _declarations_in(code: bytes) -> list[_Own]:
-    return list(_scan(code))
-
-
-def _scan(code: bytes) -> Iterator[_Own]:
-    """Yield the declarations in the code. The body of one that isn't understood is a block."""
-    position = 0
+    """Return the declarations in the code. The body of one that isn't understood is a block."""
+    declarations, position = [], 0
     while (found := statements.head_at(code, position)).end() < len(code):
         head, stop, position = found[1], code[found.end() : found.end() + 1], found.end() + 1
         if stop == b"}":
-            yield _Own(_Role.CLOSE)
+            declarations.append(_Own(_Role.CLOSE))
         elif stop == b"{" and (block := BLOCK.fullmatch(head)):
-            yield _Own(_Role.OPEN, undecorated(block[1] or b""))
+            declarations.append(_Own(_Role.OPEN, undecorated(block[1] or b"")))
         else:
             try:
                 position = statements.end_of_declaration(code, head, found.end())
-                yield _classified(code[found.start(1) : position], head)
+                declarations.append(_classified(code[found.start(1) : position], head))
             except NotUnderstood:
                 if stop == b"{":
-                    yield _Own(_Role.OPEN, b"_")
+                    declarations.append(_Own(_Role.OPEN, b"_"))
+    return declarations
 
 
 def _classified(code: bytes, head: bytes) -> _Own:
@@ -262,7 +250,7 @@ def _classified(code: bytes, head: bytes) -> _Own:
 
 
 def _registers(code: bytes, head: bytes) -> bool:
-    if _EMITTED.search(code) or initialisers.has_initialised_member(code, head):
+    if _EMITTED.search(code) or has_initialised_member(code, head):
         return True
     shape = shape_of(code, head)
     if shape.deciding_types is None or shape.kind is Kind.MEMBER:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import NamedTuple
 
 from kernelwright.launcher.trim.lexing import words
 from kernelwright.launcher.trim.statements import Path, path_of
@@ -90,12 +89,6 @@ _NESTED_INLINE = re.compile(rb"::\s*inline\s+(\w+)")
 _REDIRECTION = re.compile(rb"namespace\b\s*(?:(\w+)\s*=)?([\w\s:]+);")
 
 
-class _Redirection(NamedTuple):
-    #: The namespace that has the using-directive, or the alias. None stands for any namespace.
-    source: Path | None
-    target: Path
-
-
 class Scopes:
     """It must learn of all namespaces and redirections before it is asked."""
 
@@ -105,7 +98,9 @@ class Scopes:
         self.names: set[bytes] = set()
         #: The members of an inline namespace are also its parent's.
         self._inline = {b"inline"}
-        self._redirections: set[_Redirection] = set()
+        #: The namespace that has a using-directive, or the alias, and then where that leads.
+        #: None stands for any namespace.
+        self._redirections: set[tuple[Path | None, Path]] = set()
         self._visible: dict[frozenset[bytes], frozenset[Path]] = {}
         self._behind: dict[bytes, frozenset[Path]] = {}
         self._associated: dict[Path, set[Path]] = {}
@@ -124,7 +119,7 @@ class Scopes:
         self._inline |= words(b" ".join(_INLINE.findall(code) + _NESTED_INLINE.findall(code)))
         for alias, target in _REDIRECTION.findall(code):
             source = (*(namespace or ()), alias) if alias else namespace
-            self._redirections.add(_Redirection(source, path_of(target)))
+            self._redirections.add((source, path_of(target)))
             self.names.update(source or ())
 
     def visible(self, given: Iterable[bytes]) -> frozenset[Path]:

@@ -68,11 +68,7 @@ class Closure:
                 (self._unnamed[names[0]] if names else self.waiting).append(declaration)
         for root in table.initialisers:
             self._keep(root)
-        for mentions in (
-            project,
-            _without_unrelated(system, table),
-            Mentions.of(_IMPLICIT_CALLS),
-        ):
+        for mentions in (project, _without_unrelated(system, table), Mentions.of(_IMPLICIT_CALLS)):
             self._read_outside(mentions)
         self._complete()
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import itertools
 import marshal
-import pathlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Store
+from kernelwright.launcher.compiler_identity import own_digest
 from kernelwright.launcher.trim.declaration import ROOT, Kind, Shape, shape_of
 from kernelwright.launcher.trim.lexing import PRAGMA, code_only, undecorated
 from kernelwright.launcher.trim.statements import end_of_declaration, head_at, path_of
@@ -113,10 +113,7 @@ class SplitMemory:
         self._pieces: dict[bytes, list[Piece]] = {}
         self._stored: dict[bytes, bytes] = {}
         if store is not None:
-            own_code = [
-                each.read_bytes() for each in sorted(pathlib.Path(__file__).parent.glob("*.py"))
-            ]
-            self._key = digest("split stretches", str(marshal.version), *own_code, *libraries)
+            self._key = digest("split stretches", str(marshal.version), own_digest(), *libraries)
             if entry := store.get(self._key):
                 self._stored = marshal.loads(entry["stretches"])
 
@@ -136,13 +133,10 @@ class SplitMemory:
 
 
 def _pack(pieces: list[Piece]) -> bytes:
-    return marshal.dumps(
-        [(start, end, shape.kind.value, *shape[1:]) for start, end, shape in pieces]
-    )
+    rows = [(start, end, shape.kind.value, *shape[1:]) for start, end, shape in pieces]
+    return marshal.dumps(rows)
 
 
 def _unpack(packed: bytes) -> list[Piece]:
-    return [
-        Piece(start, end, Shape(_KINDS[kind], *rest))
-        for start, end, kind, *rest in marshal.loads(packed)
-    ]
+    rows = marshal.loads(packed)
+    return [Piece(start, end, Shape(_KINDS[kind], *rest)) for start, end, kind, *rest in rows]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from kernelwright.launcher.trim import statements
-from kernelwright.launcher.trim.declaration import Kind
+from kernelwright.launcher.trim.declaration import Kind, Shape
 from kernelwright.launcher.trim.lexing import code_only, words
 from kernelwright.launcher.trim.lookup import Scopes
 from kernelwright.launcher.trim.splitting import Piece, Stretch
@@ -17,26 +18,23 @@ from kernelwright.launcher.trim.statements import NotUnderstood, Path
 NAMED_KINDS = (Kind.FUNCTION, Kind.CLASS, Kind.ALIAS, Kind.ENUM, Kind.VARIABLE, Kind.USING)
 
 
+@dataclass(eq=False, slots=True)
 class Declaration:
     """A piece at its place in the translation unit."""
 
-    __slots__ = ("library", "namespace", "piece", "position", "shape", "stretch")
-
-    def __init__(
-        self, stretch: Stretch, piece: Piece, namespace: Path, library: bytes, position: int
-    ) -> None:
-        self.stretch = stretch
-        self.piece = piece
-        self.shape = piece.shape
-        self.namespace = namespace
-        #: How the paths of its library start.
-        self.library = library
-        #: How many stretches stand before its own.
-        self.position = position
+    stretch: Stretch
+    start: int
+    end: int
+    shape: Shape
+    namespace: Path
+    #: How the paths of its library start.
+    library: bytes
+    #: How many stretches stand before its own.
+    position: int
 
     @property
     def text(self) -> bytes:
-        return self.stretch.text[self.piece.start : self.piece.end]
+        return self.stretch.text[self.start : self.end]
 
 
 class SymbolTable:
@@ -65,10 +63,9 @@ class SymbolTable:
         self.contents.append((stretch, None))
 
     def add_pieces(self, stretch: Stretch, pieces: Sequence[Piece], library: bytes) -> None:
-        declarations = []
-        for piece in pieces:
-            shape = piece.shape
-            declaration = Declaration(stretch, piece, self._open[-1], library, len(self.contents))
+        declarations, position = [], len(self.contents)
+        for start, end, shape in pieces:
+            declaration = Declaration(stretch, start, end, shape, self._open[-1], library, position)
             declarations.append(declaration)
             if shape.kind in NAMED_KINDS:
                 for name in shape.names:
@@ -114,9 +111,8 @@ class SymbolTable:
             meanings = self.meanings(path, declaration)
             is_template = kind is Kind.SPECIALISATION and number == 0
             # An alias is no subject: the type behind it can be used without that name.
-            if meanings and (
-                is_template or all(each.shape.kind is Kind.CLASS for each in meanings)
-            ):
+            is_class = all(each.shape.kind is Kind.CLASS for each in meanings)
+            if meanings and (is_template or is_class):
                 subjects.append(meanings)
         return subjects
 
