@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from kernelwright.develop.editor_commands import compile_commands
 from kernelwright.develop.last_build import LastBuild
 from kernelwright.develop.request import EDITABLE_FOLDER, Request, folder_for, has_request, lock_of
 from kernelwright.develop.script_build import remove_products, run_backend
+from kernelwright.develop.sightings import Sightings
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, KernelwrightError
 from kernelwright.files import (
@@ -49,7 +51,7 @@ _INSTALLED_NAME = "installed.json"
 _START_WATCH = "from kernelwright.develop import script_watch\n\nscript_watch.install()\n"
 _START_REBUILD = (
     "import sys; sys.path[0] = sys.argv[1]; "
-    "from kernelwright.develop.rebuild import main; sys.exit(main(sys.argv[2]))"
+    "from kernelwright.develop.rebuild import main; sys.exit(main(*sys.argv[2:]))"
 )
 
 
@@ -101,7 +103,7 @@ def build_with_script(request: Request, folder: Path, env: Environment) -> None:
     remove_products(last, Journal(work / "launcher"))
     space = _in_place_workspace(work, request, cell, config, tools, env)
     torches = [each / "torch/version.py" for each in (*target.import_dirs, target.torch.site_dir)]
-    log_file = folder / "build.log"
+    log_file, started_ns = folder / "build.log", time.time_ns()
     try:
         built, record = run_backend(space, config, torches, last, log_file)
     except KernelwrightError as error:
@@ -114,7 +116,9 @@ def build_with_script(request: Request, folder: Path, env: Environment) -> None:
     if not write_compile_commands(root, text):
         write_atomically(folder / "compile_commands.json", text)
         say(f"For ours, start clangd with --compile-commands-dir={folder}")
-    wheel, private_name = _with_import_hook(built, root, record.binaries, folder, env)
+    names = _top_level_names(built)
+    wheel, private_name = _with_import_hook(built, root, names, record.binaries, folder, env)
+    write_atomically(folder / import_hook.PACKAGES_NAME, " ".join([str(started_ns), *names]))
     if read_json(folder / _INSTALLED_NAME) != sha256_of(wheel):
         install_wheel(wheel, target, env)
     request._replace(private_file=str(target.site_dir / private_name)).write(folder)
@@ -163,8 +167,19 @@ def _links_torch(record: LastBuild) -> bool:
     return any(Path(word).name.startswith(("-ltorch", "libtorch", "-lc10")) for word in words)
 
 
+def _top_level_names(wheel: Path) -> set[str]:
+    names = set()
+    with open_wheel(wheel) as archive:
+        for name, member in archive.members.items():
+            if name.endswith(".dist-info/top_level.txt"):
+                names.update(b"".join(member.chunks()).decode().split())
+            elif name.endswith(".so") and (place := installed_name(name)):
+                names.add(place.partition("/")[0].partition(".")[0])
+    return names
+
+
 def _with_import_hook(
-    wheel: Path, project: Path, binaries: Collection[str], folder: Path, env: Environment
+    wheel: Path, project: Path, names: set[str], binaries: Sightings, folder: Path, env: Environment
 ) -> tuple[Path, str]:
     """Write a copy of the wheel into `folder` that rebuilds by the request there.
 
@@ -172,18 +187,10 @@ def _with_import_hook(
     """
     package_parent = Path(stamps.__file__).parents[1]
     command = [sys.executable, "-E", "-c", _START_REBUILD, str(package_parent), str(folder)]
+    packages = [each for path in binaries for each in Path(path).parents if each.name in names]
+    parents = {str(each.parent) for each in packages if project in each.parent.parents}
+    homes = [*sorted(parents), str(project)]
     with open_wheel(wheel) as archive:
-        names = set()
-        for name, member in archive.members.items():
-            if name.endswith(".dist-info/top_level.txt"):
-                names.update(b"".join(member.chunks()).decode().split())
-            elif name.endswith(".so") and (place := installed_name(name)):
-                names.add(place.partition("/")[0].partition(".")[0])
-        homes = {}
-        for binary in sorted(binaries):
-            for parent in Path(binary).parents:
-                if parent.name in names and parent.parent.is_relative_to(project):
-                    homes[parent.name] = str(parent.parent)
         own_name = archive.name.replace("-", "_")
         top_names = sorted({*names, own_name, *map(_top_name, binaries)})
         # A .pth file is read in the locale's encoding.

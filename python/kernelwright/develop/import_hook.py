@@ -16,6 +16,8 @@ REBUILDING = "KERNELWRIGHT_REBUILDING"
 STAMP_NAME = "stamp"
 #: Holds the version of the torch that the binaries are tied to, if they are.
 TORCH_NAME = "torch-version"
+#: Holds the time at which the script last began to run, and the top-level names that it installed.
+PACKAGES_NAME = "packages"
 
 
 class Rebuilder:
@@ -64,7 +66,7 @@ class Rebuilder:
 
     def refresh(self) -> None:
         if not self._is_fresh():
-            self._rebuild()
+            self.rebuild()
         self._require_its_torch()
         self._has_checked = True
 
@@ -72,12 +74,10 @@ class Rebuilder:
         name = os.fsdecode(path or "")
         if os.path.islink(name):
             name = os.path.realpath(name)
-        if os.path.basename(name) not in self._file_names:
-            return
-        if name in self._file_names or os.path.realpath(name) in map(
-            os.path.realpath, self._binaries
-        ):
-            self.refresh()
+        if os.path.basename(name) in self._file_names:
+            binaries = map(os.path.realpath, self._binaries)
+            if name in self._file_names or os.path.realpath(name) in binaries:
+                self.refresh()
 
     def _is_fresh(self) -> bool:
         import json
@@ -93,7 +93,7 @@ class Rebuilder:
         asked_for = {path: stamps.pop(path) for path in list(stamps) if stamps[path] is True}
         return all(map(os.path.exists, asked_for)) and not first_changed(stamps)
 
-    def _rebuild(self) -> None:
+    def rebuild(self, *new_package: str) -> None:
         """Run the rebuild, which prints progress to stderr and the cause of a failure to stdout."""
         import importlib
         import subprocess
@@ -104,7 +104,7 @@ class Rebuilder:
                 "Run `kernelwright install -e` again."
             )
         done = subprocess.run(
-            self._command,
+            [*self._command, *new_package],
             env={**os.environ, REBUILDING: "1"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -128,17 +128,39 @@ class Rebuilder:
 
 
 class Packages:
-    """The last finder. It knows packages that hold only binaries, which setuptools leaves out."""
+    """The last finder, for the top-level packages that the backend's own finder doesn't know.
 
-    def __init__(self, homes: dict[str, str]) -> None:
-        self._homes = homes
+    Those were added after this process or the install began, or hold only binaries.
+    """
+
+    def __init__(self, rebuilder: Rebuilder, folder: str, homes: list[str]) -> None:
+        self._rebuilder, self._folder, self._homes = rebuilder, folder, homes
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name not in self._homes:
+        places = [f"{home}/{name}{suffix}" for home in self._homes for suffix in ("", ".py")]
+        place = next(filter(os.path.exists, places), None)
+        if path is not None or place is None:
             return None
         from importlib.machinery import PathFinder
 
-        return PathFinder.find_spec(name, [self._homes[name]])
+        self._rebuilder.refresh()
+        if is_new_package(self._folder, place):
+            self._rebuilder.rebuild(place)
+        is_installed = name in _last_packages(self._folder)[1]
+        return PathFinder.find_spec(name, self._homes) if is_installed else None
+
+
+def is_new_package(folder: str, place: str) -> bool:
+    """Tell whether a module or folder may be one that the script would install if it ran again."""
+    started_ns, names = _last_packages(folder)
+    name = os.path.basename(place).removesuffix(".py")
+    return name not in (*names, "build") and os.stat(place).st_ctime_ns > started_ns
+
+
+def _last_packages(folder: str) -> tuple[int, list[str]]:
+    with open(os.path.join(folder, PACKAGES_NAME), encoding="utf-8") as file:
+        started_ns, *names = file.read().split()
+    return int(started_ns), names
 
 
 def _torch_version() -> str:
@@ -157,18 +179,14 @@ def _torch_version() -> str:
 
 
 def install(
-    folder: str,
-    command: list[str],
-    top_names: list[str],
-    binaries: list[str],
-    homes: dict[str, str],
+    folder: str, command: list[str], top_names: list[str], binaries: list[str], homes: list[str]
 ) -> None:
     # A virtual environment may read its .pth files twice.
     if REBUILDING in os.environ or any(isinstance(each, Rebuilder) for each in sys.meta_path):
         return
     rebuilder = Rebuilder(folder, command, top_names, binaries)
     sys.meta_path.insert(0, rebuilder)
-    sys.meta_path.append(Packages(homes))  # type: ignore[arg-type]
+    sys.meta_path.append(Packages(rebuilder, folder, homes))  # type: ignore[arg-type]
     rebuilder.watch_extensions()
     if "ctypes" in sys.modules:
         rebuilder.watch_ctypes()

@@ -10,7 +10,8 @@ from pathlib import Path
 from kernelwright import process
 from kernelwright.builder.diagnosis import compile_error
 from kernelwright.develop.commands import Command, commands_in
-from kernelwright.develop.last_build import LastBuild
+from kernelwright.develop.import_hook import is_new_package
+from kernelwright.develop.last_build import Change, LastBuild
 from kernelwright.develop.request import Request, lock_of
 from kernelwright.develop.sightings import Survey, look_at
 from kernelwright.environment import Environment
@@ -21,12 +22,15 @@ from kernelwright.launcher.journal import Journal
 from kernelwright.reporting import notify, reporting_to, say, to_stdout
 
 
-def main(folder: str) -> int:
-    """Bring an editable install up to date. The cause of a failure goes to standard output."""
+def main(folder: str, new_package: str = "") -> int:
+    """Bring an editable install up to date. The cause of a failure goes to standard output.
+
+    `new_package` is the place of something in the checkout that an import could not find.
+    """
     process.end_with_parent()
     try:
         with process.stopping_on_signals(), reporting_to(notify):
-            _rebuild(Path(folder))
+            _rebuild(Path(folder), new_package)
     except KeyboardInterrupt:
         to_stdout("The rebuild was interrupted.")
         return 130
@@ -39,13 +43,15 @@ def main(folder: str) -> int:
     return 0
 
 
-def _rebuild(folder: Path) -> None:
+def _rebuild(folder: Path, new_package: str) -> None:
     Request.read(folder, whole=False)  # The lock would bring back a folder that is gone.
     with locked(lock_of(folder)):
         # Only a date may have changed, or another process may have built while we waited.
         request, last = Request.read(folder), LastBuild.read(folder)
         project, env = request.project, request.environment(Environment.current())
         change = last.stamp_if_unchanged(folder, project)
+        if new_package and is_new_package(str(folder), new_package):
+            change = Change(new_package, needs_script=True)
         if change is None:
             return
         shown = os.path.normpath(change.path).removeprefix(f"{project}/")

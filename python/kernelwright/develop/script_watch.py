@@ -66,6 +66,7 @@ _WATCHER_VARIABLES = {name: os.environ.get(name) for name in ("PYTHONPATH", CELL
 #: The files from which a build system takes its orders, by their names or suffixes.
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile", "CMakeLists.txt", "meson.build")
 _SCRIPT_SUFFIXES = (*_MAKEFILES, ".mk", ".cmake", ".sh")
+_LONGEST_SCRIPT = 1 << 16
 
 
 def install() -> None:
@@ -256,8 +257,12 @@ class _Watch:
         name = os.path.basename(program)
         if name in _DESCRIBING or arguments in _VERSION_QUESTIONS:
             return
+        here = _absolute(folder) if folder else os.getcwd()
         if name == "git" and _GIT_DOWNLOADS.isdisjoint(arguments):
             self._asked_git |= _LISTS_FILES_TO_SHIP not in map(_module_of, _callers())
+            with self._unobserved():  # It may be given a patch.
+                files = filter(os.path.isfile, (os.path.join(here, word) for word in arguments))
+                self._named_files.update(filter(self._counts, files))
             return
         if name == "ninja" and _module_of(_true_caller()).startswith(_NINJA_WRITERS):
             return
@@ -275,13 +280,15 @@ class _Watch:
             if {real, os.path.dirname(real)} & set(map(os.path.realpath, shims)):
                 return  # A shim notes what its compiler reads.
             self._journal.add(Untracked(name))
-            here = _absolute(folder or ".")
             self._note_variables_in(" ".join(command))
             for word in (found, ".", *arguments, *_paths_in(" ".join(arguments))):
-                self._follow(os.path.join(here, word), here)
+                self._follow(os.path.join(here, word), here, is_given=True)
 
-    def _follow(self, path: str, here: str) -> None:
-        """Note a file that a program is given. In a script or makefile, note all that it names."""
+    def _follow(self, path: str, here: str, *, is_given: bool = False) -> None:
+        """Note a file that a program may read. In a script or makefile, note all that it names.
+
+        Any text that the program `is_given` may be its script, as with `awk -f`.
+        """
         path = os.path.normpath(path)
         if path in self._named_files or not self._counts(path):
             return
@@ -290,9 +297,10 @@ class _Watch:
                 self._follow(os.path.join(path, name), path)
         elif os.path.isfile(path):
             self._named_files.add(path)
-            if path.endswith(_SCRIPT_SUFFIXES) or _text_of(path, 2) == "#!":
-                text = _text_of(path)
-                self._note_variables_in(text)
+            is_script = path.endswith(_SCRIPT_SUFFIXES) or _text_of(path, 2) == "#!"
+            if is_script or (is_given and "\0" not in _text_of(path, _LONGEST_SCRIPT)):
+                text = _text_of(path, -1 if is_script else _LONGEST_SCRIPT)
+                self._note_variables_in(text if is_script else "")
                 for word in _paths_in(text):
                     # A slash at the start may have followed a variable, as in $(TOP)/flags.mk.
                     for name in (word, word.lstrip("/")):

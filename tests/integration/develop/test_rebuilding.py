@@ -210,6 +210,34 @@ def test_a_build_by_make_follows_every_file_of_the_project(user, project):
     assert user.run(call).stderr == ""
 
 
+def test_a_new_package_and_what_only_a_shell_reads_are_followed(user, project):
+    files = {
+        "setup.py": """
+            import subprocess
+            from setuptools import Extension, find_packages, setup
+
+            value = subprocess.check_output(["sh", "gen.sh"], text=True).strip()
+            module = Extension("first._C", ["a.c"], define_macros=[("VALUE", value)])
+            packages = find_packages(exclude=["tests"])
+            setup(name="first", version="1", packages=packages, ext_modules=[module])
+        """,
+        "gen.sh": "cat data/*",
+        "data/table.txt": "1",
+        "a.c": "int number(void) { return VALUE; }" + MODULE.replace("NAME", "_C"),
+        "first/__init__.py": "",
+        "second/notes.txt": "",
+        "tests/__init__.py": "",
+    }
+    root = project(files=files)
+    user.install(root)
+    edit(root / "data/table.txt", "1", "2")
+    assert user.run("import first._C as C; print(C.number)").stdout == "2\n"
+    (root / "second/__init__.py").write_text("print('second')")
+    assert user.run("import second").stdout == "second\n"
+    assert user.run("import second").output == "second\n"
+    assert "rebuilding" not in user.run("import tests", fails=True).stderr
+
+
 BARE = {
     "setup.py": """
         import os, shutil

@@ -124,3 +124,11 @@ def test_what_a_makefile_names_is_noted(run_script, tmp_path):
     assert str(tmp_path / "common.mk") in reads.named_files
     assert "TINY_TILE" in reads.variables
     assert "GH_PAT" not in reads.variables
+
+
+@pytest.mark.parametrize("command", ["['sh', 'gen']", "['git', 'apply', '.table']"])
+def test_a_hidden_file_that_only_another_program_reads_is_noted(run_script, tmp_path, command):
+    write_atomically(tmp_path / "project/gen", "cat .table")
+    write_atomically(tmp_path / "project/.table", "1")
+    (reads,) = run_script(f"run({command})").events(ScriptReads)
+    assert str(tmp_path / "project/.table") in reads.named_files
