@@ -183,7 +183,7 @@ def test_downloads_are_listed_until_they_are_made(toolchain, torch_env, environm
     assert all(name in listed for name in ("CUDA 13.0", "GCC", "torch 2.11.0", "auditwheel"))
     assert not list(tmp_path.iterdir())
     assert "patchelf" in run(provision_wheel_tools(environment) / "patchelf", "--version")
-    assert missing_downloads([(cell, UNLOCKED, False)], environment) == []
+    assert missing_downloads([(cell, UNLOCKED, False)], environment) == {}
 
 
 def test_a_python_that_is_not_installed_comes_from_conda_forge(fresh_home, tmp_path):

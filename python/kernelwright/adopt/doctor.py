@@ -55,13 +55,10 @@ class Findings:
     def __str__(self) -> str:
         facts = dataclasses.asdict(self)
         notes, conflicts = facts.pop("notes"), facts.pop("conflicts")
-        lines = [
-            f"{name.replace('_', ' ') if not index else '':16}{item}"
-            for name, value in facts.items()
-            for index, item in enumerate(
-                value if value and isinstance(value, list) else [value or "none"]
-            )
-        ]
+        lines = []
+        for name, value in facts.items():
+            text = f"\n{'':16}".join(value) if isinstance(value, list) else value
+            lines.append(f"{name.replace('_', ' '):16}{text or 'none'}")
         lines += ["", *notes] if notes else []
         lines += [f"\nconflict: {each['problem']}\nfix: {each['fix']}" for each in conflicts]
         return "\n".join(lines)

@@ -115,15 +115,12 @@ def workflow_text(name: str, requirement: str, project: str, python: Release) ->
 
 def _place_for(name: str, folder: Path) -> Path:
     """Return the first path for this workflow that none of the project's own has taken."""
-    stems = itertools.chain(
-        [name, f"kernelwright-{name}"], (f"kernelwright-{name}-{n}" for n in itertools.count(2))
-    )
-    paths = (folder / f"{stem}.yml" for stem in stems)
-    return next(path for path in paths if not path.exists() or _is_ours(path))
-
-
-def _is_ours(path: Path) -> bool:
-    return path.is_file() and _SIGNATURE.encode() in path.read_bytes()
+    numbered = (f"kernelwright-{name}-{number}" for number in itertools.count(2))
+    stems = itertools.chain([name, f"kernelwright-{name}"], numbered)
+    path = folder / f"{next(stems)}.yml"
+    while path.exists() and not (path.is_file() and _SIGNATURE.encode() in path.read_bytes()):
+        path = folder / f"{next(stems)}.yml"
+    return path
 
 
 def _from_top(path: Path, top: Path) -> str:

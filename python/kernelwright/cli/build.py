@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kernelwright import process
 from kernelwright.cell import Cell
-from kernelwright.cli.display import build_display
 from kernelwright.cli.options import Commands, add_command, add_matrix, planned
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
 from kernelwright.pipeline.dist import Dist
+from kernelwright.pipeline.status import Watch
 from kernelwright.pipeline.summary import keep_row, summary
 from kernelwright.project.combined_wheels import Combination, combinations
 from kernelwright.project.declared import build_system
-from kernelwright.reporting import to_stderr, to_stdout
+from kernelwright.reporting import reporting_to, to_stderr, to_stdout
 
 
 def add_commands(commands: Commands) -> None:
@@ -75,10 +77,24 @@ def build(options: argparse.Namespace, env: Environment) -> int:
     return status
 
 
+@contextlib.contextmanager
+def build_display(env: Environment) -> Iterator[Watch | None]:
+    """Show the builds that run in this block. Nothing live is left on the screen after it."""
+    # Some CI services give a job a terminal, and then keep every redrawn line in its log.
+    can_redraw = sys.stdout.isatty() and env.get("TERM") != "dumb" and not env.get("CI")
+    if not can_redraw or env.switch("KERNELWRIGHT_VERBOSE"):
+        yield None
+        return
+    from kernelwright.cli.live_lines import live_lines  # rich is slow to import
+
+    with live_lines() as lines, reporting_to(lines.show):
+        yield lines.watch
+
+
 def _combinations_with(
     cells: Sequence[Cell], options: argparse.Namespace, env: Environment
 ) -> list[Combination]:
-    """Returns the combined wheels that these cells belong to. --cell doesn't narrow those."""
+    """Return the combined wheels that these cells belong to. --cell doesn't narrow those."""
     _, whole = planned(argparse.Namespace(**{**vars(options), "cell": []}), env)
     return [each for each in combinations(whole.cells) if set(each.cells).intersection(cells)]
 

@@ -98,14 +98,11 @@ def _print_home(facts: dict[str, Any]) -> None:
 
 
 def prune(options: argparse.Namespace, env: Environment) -> None:
+    cap, home_cap = maintenance.size_cap(env), home.home_cap(env)
     if options.max_size:
         cap = parse_size(options.max_size, "--max-size")
-    else:
-        cap = maintenance.size_cap(env)
     if options.home_size:
-        home_cap: int | None = parse_size(options.home_size, "--home-size")
-    else:
-        home_cap = home.home_cap(env)
+        home_cap = parse_size(options.home_size, "--home-size")
     freed = maintenance.prune(env, cap) + leftovers.remove_abandoned(env)
     if home_cap is not None:
         freed += home.prune_home(env.home, home_cap)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from kernelwright.cli.display import build_display
+from kernelwright.cli.build import build_display
 from kernelwright.cli.options import SOURCE_HELP, Commands, add_command, add_settings
 from kernelwright.config.loading import read_outside
 from kernelwright.environment import Environment

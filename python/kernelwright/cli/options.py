@@ -62,13 +62,6 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_source(parser: argparse.ArgumentParser) -> None:
-    """Let a command take any source, with settings from outside it, and not only a folder."""
-    parser.add_argument("project", nargs="?", default=".", metavar="SOURCE", help=SOURCE_HELP)
-    add_settings(parser)
-    parser.set_defaults(run=functools.partial(_run_on_source, parser.get_default("run")))
-
-
 def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) -> int | None:
     """Run a command with the folder of its source in `options.project`, fetching it if need be."""
     from kernelwright.install.sources import opened, with_needed_settings
@@ -89,9 +82,12 @@ def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) 
 
 
 def add_matrix(parser: argparse.ArgumentParser, *, any_source: bool = False) -> None:
+    """With `any_source`, the command takes more than a folder, and settings from outside it."""
     parser.set_defaults(outside=None)
     if any_source:
-        add_source(parser)
+        parser.add_argument("project", nargs="?", default=".", metavar="SOURCE", help=SOURCE_HELP)
+        add_settings(parser)
+        parser.set_defaults(run=functools.partial(_run_on_source, parser.get_default("run")))
     else:
         add_project(parser)
     axes = parser.add_argument_group(

@@ -88,21 +88,21 @@ def plan(options: argparse.Namespace, env: Environment) -> None:
         pins = pins_for(cell, lock)
         needs.append((cell, pins, headers_suffice(project_of(cell, project).root, cell, env, pins)))
     downloads = missing_downloads(needs, env)
-    total = sum(each.size for each in downloads)
+    total = sum(downloads.values())
     cells = [_facts(cell) for cell in matrix.cells]
     if options.json:
         answer = {
             "format": PLAN_FORMAT,
             "cells": cells,
             "dropped": [each._asdict() for each in matrix.dropped],
-            "downloads": [each.description for each in downloads],
+            "downloads": list(downloads),
             "download_bytes": total,
             "notes": matrix.notes,
         }
         to_stdout(json.dumps(answer, indent=2))
         return
     to_stdout(table_text(list(cells[0]), [list(each.values()) for each in cells]))
-    sizes = [f"{each.description}: {size_text(each.size)}" for each in downloads]
+    sizes = [f"{what}: {size_text(size)}" for what, size in downloads.items()]
     for heading, lines in (
         ("Notes", matrix.notes),
         ("Dropped", [f"{each.what}: {each.reason}" for each in matrix.dropped]),

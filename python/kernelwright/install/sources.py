@@ -62,16 +62,12 @@ def opened(text: str, env: Environment, python: Release | None = None) -> Iterat
 
     A requirement is resolved for `python`, by default the running one. No code of the project runs.
     """
-    if _is_project_folder(text):
+    # A bare name means a folder only if one of that name exists.
+    if not _URL.search(text) and Path(text).is_dir():
         yield Source(Path(text), _plain_name(Path(text).resolve().name), is_fetched=False)
         return
     with tempfile.TemporaryDirectory(prefix="kernelwright-source-") as scratch:
         yield _fetch(text, Path(scratch), python or running_python(), env)
-
-
-def _is_project_folder(text: str) -> bool:
-    """Whether `text` means a folder. A bare name does so only if a folder of that name exists."""
-    return not _URL.search(text) and Path(text).is_dir()
 
 
 def _fetch(text: str, scratch: Path, python: Release, env: Environment) -> Source:
@@ -110,10 +106,9 @@ def _find_sdist(requirement: Requirement, python: Release, env: Environment) -> 
             "Name its repository as git+URL, or a version that has an sdist.",
             code="no-sdist",
         )
+    line = f"{release['name']}=={release['version']}"
     sha256 = release["sdist"].get("hashes", {}).get("sha256")
-    return f"{release['name']}=={release['version']}" + (
-        f" --hash=sha256:{sha256}" if sha256 else ""
-    )
+    return f"{line} --hash=sha256:{sha256}" if sha256 else line
 
 
 def _from_url(url: str, scratch: Path, python: Release, env: Environment) -> Source:

@@ -86,7 +86,9 @@ def expand(
     notes: list[str] = []
     # A companion inherits `exclude`, but may have other axes than those it is meant for.
     if not (config.inherits or axes.system):
-        _check_selectors(axes, config, devices)
+        for key, selectors in (("exclude", axes.exclude), ("overrides", config.overrides)):
+            for index, selector in enumerate(selectors):
+                _check_selector(selector, f"{config.origin}{key}[{index}]", axes, config, devices)
     candidates = list(_candidates(axes, config, project, devices))
     for request in {candidate.archs for candidate in candidates}:
         # An arch that no toolkit can build is an error, and not a reason to drop a cell.
@@ -130,35 +132,29 @@ def _misfit(candidate: _Candidate, binding: Binding) -> str | None:
 def _candidates(
     axes: Axes, config: Config, project: Path, devices: FindDevices
 ) -> Iterator[_Candidate]:
-    pairs = axes.pairs
-    candidates = [_Candidate(*each) for each in itertools.product(pairs, axes.pythons, axes.archs)]
-    for candidate in candidates:
-        if not any(_matches(candidate, selector, project) for selector in axes.exclude):
-            yield candidate
+    for each in itertools.product(axes.pairs, axes.pythons, axes.archs):
+        if not any(_matches(_Candidate(*each), selector, project) for selector in axes.exclude):
+            yield _Candidate(*each)
     for index, extra in enumerate(axes.include):
         own_target = Target(extra.cuda, extra.torch, extra.torch_index, extra.torch_wheel)
-        fitting = [pair for pair in pairs if _matches_pair(pair, extra)]
-        if extra.torch and not is_one_torch(extra.torch):
-            fitting = []  # A range stands for all its releases, and not only for the matrix's.
+        fitting = [pair for pair in axes.pairs if _matches_pair(pair, extra)]
+        # A range stands for all its releases, and not only for the matrix's.
+        is_range = extra.torch and not is_one_torch(extra.torch)
+        if is_range or extra.torch_index or extra.torch_wheel or not fitting:
+            fitting = axes.pairs_of(own_target)
         origin = f"{config.origin}include[{index}].archs"
         for each in itertools.product(
-            (not (extra.torch_index or extra.torch_wheel) and fitting) or axes.pairs_of(own_target),
+            fitting,
             [extra.python] if extra.python else axes.pythons,
             [config.arch_request(extra.archs, origin, devices)] if extra.archs else axes.archs,
         ):
             yield _Candidate(*each)
 
 
-def _check_selectors(axes: Axes, config: Config, devices: FindDevices) -> None:
-    """Refuse a value that no cell can have, as a misspelt entry would silently do nothing."""
-    for name, selectors in (("exclude", axes.exclude), ("overrides", config.overrides)):
-        for index, selector in enumerate(selectors):
-            _check_selector(selector, f"{config.origin}{name}[{index}]", axes, config, devices)
-
-
 def _check_selector(
     selector: Selector, origin: str, axes: Axes, config: Config, devices: FindDevices
 ) -> None:
+    """Refuse a value that no cell can have, as a misspelt entry would silently do nothing."""
     if selector.torch == LATEST:
         raise ConfigError(f"{origin}.torch can't be {LATEST!r}.", "Name a version or a range.")
     if selector.archs and not config.archs:
@@ -173,7 +169,7 @@ def _check_selector(
 
 
 def _values_to_select(axes: Axes, config: Config, selector: Selector) -> dict[str, set[str]]:
-    """Returns, for each key of a selector, the values that the settings and options give it.
+    """Return, for each key of a selector, the values that the settings and options give it.
 
     An axis that the settings leave open is not listed, as another run may give it any value.
     """

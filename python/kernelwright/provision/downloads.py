@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
@@ -25,17 +24,11 @@ _TOOLKIT, _GCC, _PYTHON, _WHEEL_TOOLS = 100, 130, 60, 1
 _TORCH, _TORCH_LIBRARIES, _TORCH_HEADERS = 700, 2300, 600
 
 
-class Download(NamedTuple):
-    description: str
-    #: An estimate in bytes, which takes uv's and conda's caches to be empty.
-    size: int
+def missing_downloads(needs: Iterable[tuple[Cell, Pins, bool]], env: Environment) -> dict[str, int]:
+    """Return each install that is absent or half deleted, in words, with the bytes to download.
 
-
-def missing_downloads(needs: Iterable[tuple[Cell, Pins, bool]], env: Environment) -> list[Download]:
-    """Describe each install that is absent or half deleted, once however many cells need it.
-
-    Each need is a cell, its pins, and whether torch's headers are enough for it. The project's own
-    build requirements are left out, as a cell doesn't know them.
+    Each need is a cell, its pins, and whether torch's headers are enough for it. The estimate takes
+    uv's and conda's caches to be empty, and leaves out the project's own build requirements.
     """
     # Looking for a Python starts a process, so it is done once for each version.
     has_python = functools.cache(lambda python: find_interpreter(python, env) is not None)
@@ -55,5 +48,4 @@ def missing_downloads(needs: Iterable[tuple[Cell, Pins, bool]], env: Environment
             if pins.is_locked or not (whole_torch.contents() or has_python(cell.python)):
                 sizes[interpreter_install(cell.python).directory(env, pins)] = _PYTHON
         sizes[wheel_tools_dir(env, pins)] = _WHEEL_TOOLS
-    missing = [each for each in sizes if not each.is_whole()]
-    return [Download(each.description, sizes[each] << 20) for each in missing]
+    return {each.description: size << 20 for each, size in sizes.items() if not each.is_whole()}

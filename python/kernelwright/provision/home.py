@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import math
 import os
 import re
 import threading
@@ -18,7 +19,7 @@ from typing import NamedTuple
 
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
-from kernelwright.files import locked
+from kernelwright.files import locked, try_lock
 from kernelwright.ownership import FolderKind, ForeignFilesError, remove_recognised
 from kernelwright.reporting import say
 from kernelwright.text import size_text
@@ -30,6 +31,7 @@ INSTALL_PLACES = ("envs", "toolchains", "pythons")
 
 _INSTALL_NAME = re.compile(r".+-[0-9a-f]{10}")
 _CONDA_LIST_NAME = re.compile(r"[0-9a-f]{8}\.[\w.-]+|shards-v\d+")
+_UV_CACHE_PLACE = "downloads/uv"
 _BLOCK_BYTES = 512
 
 INSTALL = FolderKind(
@@ -72,10 +74,6 @@ def download_folders(home: Path) -> list[Path]:
     return [home / "downloads", home / "torch-exports"]
 
 
-def uv_cache_of(home: Path) -> Path:
-    return home / "downloads/uv"
-
-
 def home_space(home: Path) -> Space:
     """Measure all that the home's cap covers. The compile cache has a cap of its own."""
     return space_of([*installs(home), *download_folders(home)])
@@ -93,21 +91,6 @@ def space_of(folders: Iterable[Path]) -> Space:
         if links_seen[identity] >= status.st_nlink:
             own += status.st_blocks * _BLOCK_BYTES
     return Space(total, own)
-
-
-def unlinked_downloads(home: Path) -> list[Path]:
-    """Return the unpacked packages that no install shares its files with.
-
-    Its largest file stands for a package, as uv joins equal files of different ones.
-    """
-    downloads, cache = home / "downloads", uv_cache_of(home)
-    links_inside = Counter(status.st_ino for status in _files_below(downloads))
-    unlinked = []
-    for package in (*downloads.glob("packages/*/"), *cache.glob("archive-v*/*")):
-        largest = max(_files_below(package), key=lambda status: status.st_size, default=None)
-        if largest is None or largest.st_nlink <= links_inside[largest.st_ino]:
-            unlinked.append(package)
-    return [*unlinked, *cache.glob(".tmp*")]
 
 
 def _files_below(top: Path) -> Iterator[os.stat_result]:
@@ -131,7 +114,8 @@ def using_installs() -> Iterator[None]:
     finally:
         _holds.reset(token)
         for descriptor in holds.values():
-            _touch(descriptor)
+            with contextlib.suppress(OSError):
+                os.utime(descriptor)
             os.close(descriptor)
 
 
@@ -144,7 +128,7 @@ def hold(folder: Path) -> None:
             folder.parent.mkdir(parents=True, exist_ok=True)
             holds[folder] = os.open(use_lock_of(folder), os.O_RDONLY | os.O_CREAT, 0o666)
         fcntl.flock(holds[folder], fcntl.LOCK_SH)
-        _touch(holds[folder])
+        os.utime(holds[folder])
 
 
 @contextlib.contextmanager
@@ -154,19 +138,6 @@ def using_downloads(env: Environment) -> Iterator[None]:
         if not env.read_only:
             hold(env.home / "downloads")
         yield
-
-
-@contextlib.contextmanager
-def unless_in_use(folder: Path) -> Iterator[bool]:
-    """Yield whether nobody holds the folder. If so, nobody can until the block ends."""
-    with contextlib.ExitStack() as stack:
-        try:
-            file = stack.enter_context(use_lock_of(folder).open("ab"))
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_free = True
-        except OSError:
-            is_free = False
-        yield is_free
 
 
 def last_used(folder: Path) -> float:
@@ -179,11 +150,6 @@ def last_used(folder: Path) -> float:
 
 def use_lock_of(folder: Path) -> Path:
     return Path(f"{folder}.in-use")
-
-
-def _touch(descriptor: int) -> None:
-    with contextlib.suppress(OSError):
-        os.utime(descriptor)
 
 
 SIZE_VARIABLE = "KERNELWRIGHT_HOME_SIZE"
@@ -202,7 +168,7 @@ def uv_variables(env: Environment) -> dict[str, str]:
         return {"UV_NO_CACHE": "1"}
     if home_cap(env) is None:
         return {}
-    cache = uv_cache_of(env.home)
+    cache = env.home / _UV_CACHE_PLACE
     UV_CACHE.claim(cache)
     return {"UV_CACHE_DIR": str(cache), "UV_LINK_MODE": "hardlink"}
 
@@ -261,8 +227,9 @@ def _expected_size(folder: Path, home: Path) -> int:
 
 
 def _remove_install(folder: Path) -> bool:
-    with unless_in_use(folder) as is_free, contextlib.suppress(OSError, ForeignFilesError):
-        if is_free:
+    """Remove an install unless somebody holds it. Nobody can take it up meanwhile."""
+    with contextlib.suppress(OSError, ForeignFilesError), use_lock_of(folder).open("ab") as lock:
+        if try_lock(lock):
             # From here on it counts as unfinished, should the removal be interrupted.
             INSTALL.claim(folder)
             INSTALL.remove_inside(folder, folder / INSTALL_MARKER)
@@ -273,14 +240,23 @@ def _remove_install(folder: Path) -> bool:
 
 def _remove_unlinked_downloads(home: Path) -> None:
     """Remove each unpacked package that no install links to. Its installer can fetch it again."""
-    uv_cache = uv_cache_of(home)
-    with locked(use_lock_of(home / "downloads")):
-        for package in unlinked_downloads(home):
+    downloads, uv_cache = home / "downloads", home / _UV_CACHE_PLACE
+    with locked(use_lock_of(downloads)):
+        links_inside = Counter(status.st_ino for status in _files_below(downloads))
+
+        def is_unlinked(package: Path) -> bool:
+            # Its largest file stands for a package, as uv joins equal files of different ones.
+            largest = max(_files_below(package), key=lambda status: status.st_size, default=None)
+            return largest is None or largest.st_nlink <= links_inside[largest.st_ino]
+
+        of_conda = list(filter(is_unlinked, downloads.glob("packages/*/")))
+        of_uv = [*filter(is_unlinked, uv_cache.glob("archive-v*/*")), *uv_cache.glob(".tmp*")]
+        for package in of_conda:
             with contextlib.suppress(OSError, ForeignFilesError):
-                if package.is_relative_to(uv_cache):
-                    UV_CACHE.remove_inside(uv_cache, package)
-                else:
-                    CONDA_PACKAGE.remove(package)
+                CONDA_PACKAGE.remove(package)
+        for package in of_uv:
+            with contextlib.suppress(OSError, ForeignFilesError):
+                UV_CACHE.remove_inside(uv_cache, package)
         if UV_CACHE.owns(uv_cache):
             # uv keeps a further link to each file, under the name of its content.
             for file in uv_cache.glob("files-v*/**/*"):
@@ -291,7 +267,7 @@ def _remove_lists(home: Path) -> None:
     """Remove what is small but slow to get again: the indexes' lists, and torch's symbols."""
     with locked(use_lock_of(home / "downloads")):
         with contextlib.suppress(OSError, ForeignFilesError):
-            UV_CACHE.remove(uv_cache_of(home))
+            UV_CACHE.remove(home / _UV_CACHE_PLACE)
         with contextlib.suppress(OSError, ForeignFilesError):
             CONDA_LISTS.remove(home / "downloads/repodata")
     for file in (home / "torch-exports").glob("*"):
@@ -307,13 +283,13 @@ class Turns:
 
     def __init__(self, env: Environment) -> None:
         cap = home_cap(env)
-        self._limit = None if cap is None else max(1, cap // _BYTES_PER_TORCH)
+        self._limit = math.inf if cap is None else max(1, cap // _BYTES_PER_TORCH)
         self._running: list[tuple[str, ...]] = []
         self._changed = threading.Condition()
 
     def in_order(self, cells: Sequence[Cell]) -> list[Cell]:
         """Put cells that share their installs next to each other, so that each is made once."""
-        if self._limit is None:
+        if self._limit == math.inf:
             return list(cells)
         needs = list(dict.fromkeys(map(_needs_of, cells)))
         return sorted(cells, key=lambda cell: needs.index(_needs_of(cell)))
@@ -323,7 +299,7 @@ class Turns:
         """Wait for the cell's turn, and hold the installs that it uses until the block ends."""
         needs = _needs_of(cell)
         with self._changed:
-            self._changed.wait_for(lambda: self._admits(needs))
+            self._changed.wait_for(lambda: len({needs, *self._running}) <= self._limit)
             self._running.append(needs)
         try:
             with using_installs():
@@ -332,9 +308,6 @@ class Turns:
             with self._changed:
                 self._running.remove(needs)
                 self._changed.notify_all()
-
-    def _admits(self, needs: tuple[str, ...]) -> bool:
-        return self._limit is None or len({needs, *self._running}) <= self._limit
 
 
 def _needs_of(cell: Cell) -> tuple[str, ...]:

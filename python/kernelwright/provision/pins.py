@@ -88,10 +88,6 @@ def package_in_pylock(entry: dict[str, Any]) -> PythonPackage:
     return PythonPackage(entry["name"], entry["version"], tuple(sorted(hashes)))
 
 
-def constraint(pin: PythonPackage) -> str:
-    return " ".join([f"{pin.name}=={pin.version}", *(f"--hash=sha256:{sha}" for sha in pin.sha256)])
-
-
 def require_pinned_files(requirements: Sequence[str], pins: Sequence[PythonPackage]) -> None:
     """Check each local file against its pin, as uv checks only what it takes from an index."""
     for requirement in map(Requirement, requirements):

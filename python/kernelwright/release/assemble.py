@@ -9,7 +9,7 @@ import hashlib
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -185,10 +185,15 @@ def _gpu_tests(parts: Parts, wheels: Sequence[BuiltWheel], required: bool) -> di
     The key is the wheel's SHA-256, so that a result counts only for the bytes that were tested.
     """
     files = {each.sha256: each.file for each in wheels}
+    results: list[Json] = []
+    for path in sorted(parts.wheels.rglob("gpu-tests*.json")):
+        match read_json(path):
+            case {"results": [*found]} if all(isinstance(each, dict) for each in found):
+                results += [each for each in found if each.get("sha256") in files]
+            case _:
+                raise IncompleteError(f"{path} is damaged.", "Remove it and test again.")
     passed: dict[str, list[Json]] = {}
-    for result in _results(parts.wheels):
-        if result.get("sha256") not in files:
-            continue
+    for result in results:
         if result.get("passed") is not True:
             raise IncompleteError(
                 f"{files[result['sha256']]} failed on {result.get('gpu')}: {result.get('problem')}",
@@ -205,25 +210,15 @@ def _gpu_tests(parts: Parts, wheels: Sequence[BuiltWheel], required: bool) -> di
     return passed
 
 
-def _results(folder: Path) -> Iterator[Json]:
-    for path in sorted(folder.rglob("gpu-tests*.json")):
-        match read_json(path):
-            case {"results": [*results]} if all(isinstance(each, dict) for each in results):
-                yield from results
-            case _:
-                raise IncompleteError(f"{path} is damaged.", "Remove it and test again.")
-
-
 def _add_wheel(built: BuiltWheel, parts: Parts, folder: Path, source: Source) -> Json:
     """Copy a wheel into the release with its SBOM and metadata, and return its manifest entry."""
     wheel = Path(shutil.copy(parts.path_of(built), folder))
-    uploads.require_fit_for_github(wheel)
+    uploads.require_size(wheel, uploads.GITHUB_SIZE_LIMIT, "a file of a GitHub release")
     sbom = folder / f"{wheel.name}.cdx.json"
-    write_json(sbom, bill_of_materials(wheel, built, source))
-    with open_wheel(wheel) as archive:  # an index that links here promises this file
-        write_atomically(
-            folder / f"{wheel.name}.metadata", archive.read_metadata("METADATA") or b""
-        )
+    with open_wheel(wheel) as archive:
+        write_json(sbom, _bill_of_materials(archive, built, source))
+        # An index that links here promises this file.
+        write_atomically(Path(f"{wheel}.metadata"), archive.read_metadata("METADATA") or b"")
     about = {"cell": built.cell, "channel": built.record["label"], "archs": built.archs}
     combined = {"channel": CHANNEL, "combines": list(built.combines)} if built.combines else {}
     return {
@@ -245,10 +240,9 @@ _COMPILED_IN = ("cuda-cudart-static_", "cuda-cccl_", "libstdcxx-devel_", "libgcc
 _RECORDED = ("cell", "cuda", "nvcc", "host_compiler", "torch", "torch_abi", "python", "archs")
 
 
-def bill_of_materials(wheel: Path, built: BuiltWheel, source: Source) -> dict[str, Any]:
-    with open_wheel(wheel) as archive:
-        subject = _from_pypi(archive.name, str(archive.version))
-        components = [*_binaries(archive), *_requirements(archive)]
+def _bill_of_materials(archive: Archive, built: BuiltWheel, source: Source) -> Json:
+    subject = _from_pypi(archive.name, str(archive.version))
+    components = [*_binaries(archive), *_requirements(archive)]
     subject["hashes"] = _hashes(built.sha256)
     facts = {key: built.record.get(key) for key in _RECORDED} | {"commit": source.commit}
     subject["properties"] = [

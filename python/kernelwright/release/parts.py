@@ -212,10 +212,8 @@ def load(kind: type[T], path: Path) -> T | None:
     """Return a part that `save` wrote, or None if it is missing, damaged or of another format."""
     match read_json(path):
         case {"format": version, **fields} if version == PARTS_FORMAT:
-            try:
+            with contextlib.suppress(TypeError):
                 return kind(**{str(name): value for name, value in fields.items()})
-            except TypeError:
-                return None
     return None
 
 

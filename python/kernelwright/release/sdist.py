@@ -19,7 +19,6 @@ from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, CommandError, InputError
 from kernelwright.files import sha256_of, write_atomically
 from kernelwright.pipeline.run import Run
-from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.git import git as run_git
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.planning import Project, project_of
@@ -110,8 +109,12 @@ def make_sdist(
     kinds = {(project_of(cell, run.project).root, cell.archs): cell for cell in reversed(cells)}
     for cell in kinds.values():
         run.require_committed(cell)
+    output: list[str] = []
     with run.entering(cells[0], with_ignored=False) as space:
-        built = _run_backend(space, run.project)
+        built = space.call_backend("sdist", run.project.config.config_settings, output.append)
+        if built is None:
+            tail = "\n".join(output[-_TAIL_LINES:])
+            raise BuildError(f"The project's backend built no sdist:\n{tail}")
         files = source_archive.read(built)
     metadata = email.message_from_bytes(files.get("PKG-INFO", (b"",))[0])
     try:
@@ -130,16 +133,6 @@ def make_sdist(
         source = Source(name, released, commit.sha, commit.moment, tag, built.name, sha256)
         save(folder / "source.json", source)
     say(f"Built {out / built.name}, for {name} {released}")
-
-
-def _run_backend(space: Workspace, project: Project) -> Path:
-    output: list[str] = []
-    built = space.call_backend("sdist", project.config.config_settings, output.append)
-    if built is None:
-        raise BuildError(
-            "\n".join(["The project's backend built no sdist:", *output[-_TAIL_LINES:]])
-        )
-    return built
 
 
 def _left_out(files: Files, project: Project, sources: Snapshot) -> Files:

@@ -21,7 +21,7 @@ from kernelwright.wheel.description import describe_wheel
 from kernelwright.wheel.stamping import relabel
 
 #: Each file of a GitHub release must be under 2 GiB, and it has at most 1,000.
-_GITHUB_SIZE_LIMIT, _GITHUB_FILE_LIMIT = (2 << 30) - 1, 1000
+GITHUB_SIZE_LIMIT, _GITHUB_FILE_LIMIT = (2 << 30) - 1, 1000
 _SIZE_ADVICE = "Build it for fewer archs, or split the archs into sets."
 
 
@@ -91,10 +91,6 @@ def require_verified(wheel: Path) -> None:
         raise WrongWheelError("\n".join([f"{wheel.name}:", *map(str, report.failures)]))
 
 
-def require_fit_for_github(file: Path) -> None:
-    _require_size(file, _GITHUB_SIZE_LIMIT, "a file of a GitHub release", _SIZE_ADVICE)
-
-
 def copy_for_pypi(file: Path, folder: Path, config: Config, env: Environment) -> Path:
     """Copy a file into `folder`, without a local version. Raise if PyPI would refuse it."""
     folder.mkdir(exist_ok=True)
@@ -106,7 +102,7 @@ def copy_for_pypi(file: Path, folder: Path, config: Config, env: Environment) ->
     advice = f"{_SIZE_ADVICE} If PyPI has raised your limit, set pypi-size-limit."
     if config.combine and not config.pypi_cell:
         advice += " With pypi-cell, that cell's wheel goes to PyPI instead."
-    _require_size(copy, config.pypi_size_limit, "PyPI", advice)
+    require_size(copy, config.pypi_size_limit, "PyPI", advice)
     problem = "a local version" if "+" in copy.name else None
     if is_wheel:
         require_verified(copy)
@@ -130,7 +126,7 @@ def _refused_in(wheel: Path) -> str | None:
     return f"a requirement by address, on {direct[0].name}" if direct else None
 
 
-def _require_size(file: Path, limit: int, place: str, advice: str) -> None:
+def require_size(file: Path, limit: int, place: str, advice: str = _SIZE_ADVICE) -> None:
     size = file.stat().st_size
     if size <= limit:
         return

@@ -97,7 +97,6 @@ def _install_exactly(packages: list[CondaPackage], prefix: Path, env: Environmen
 def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list[CondaPackage]:
     """Install the packages that meet `specs`, and list them. With no prefix, only list them."""
     channel = env.get(_CHANNEL_VARIABLE) or "conda-forge"
-    cache = env.home / "downloads"
     if prefix:
         _require_glibc()
     answer = _ask_worker(
@@ -105,7 +104,7 @@ def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list
         specs=specs,
         prefix=str(prefix or ""),
         channel=channel,
-        cache=str(cache),
+        cache=str(env.home / "downloads"),
         machine=_baseline_machine(),
         patience=env.count(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT_SECONDS,
     )

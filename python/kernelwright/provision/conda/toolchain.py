@@ -135,15 +135,11 @@ def _link_flags(old_runtime: Path) -> tuple[str, ...]:
 
 
 def _finish(prefix: Path, prefixes: Prefixes) -> list[CondaPackage]:
-    _drop_run_path(prefix)
-    _link_plain_names(prefix)
-    return [package for packages in prefixes.values() for package in packages]
-
-
-def _drop_run_path(prefix: Path) -> None:
-    """Stop conda-forge's GCC from writing its own prefix into everything that it links."""
+    # conda-forge's GCC would write its own prefix into everything that it links.
     for specs in prefix.glob("lib/gcc/*/*/specs"):
         write_atomically(specs, re.sub(rb"-rpath [^\s}]+", b"", specs.read_bytes()))
+    _link_plain_names(prefix)
+    return [package for packages in prefixes.values() for package in packages]
 
 
 def _link_plain_names(prefix: Path) -> None:
@@ -197,8 +193,13 @@ def interpreter_install(python: Release) -> CondaInstall:
 
 def find_interpreter(python: Release, env: Environment) -> Path | None:
     """Return an installed Python that can build extensions. Each candidate is started once."""
-    programs = filter(is_program, _candidates(python, env))
-    return next(filter(None, (_usable(program, python, env) for program in programs)), None)
+    for program in filter(is_program, _candidates(python, env)):
+        with contextlib.suppress(KernelwrightError):
+            found = describe(program, env, isolated=True)
+            is_usual = found.implementation == "cpython" and not found.is_debug_build
+            if is_usual and found.release == python and _has_whole_headers(found.include_dir):
+                return found.base_python  # The program may be a shim, or a venv's.
+    return None
 
 
 def _candidates(python: Release, env: Environment) -> Iterator[Path]:
@@ -211,17 +212,6 @@ def _candidates(python: Release, env: Environment) -> Iterator[Path]:
         yield from sorted(collection.glob(f"*/bin/{name}"), reverse=True)
     for folder in filter(None, (env.get("PATH") or "").split(os.pathsep)):
         yield Path(folder, name)
-
-
-def _usable(program: Path, python: Release, env: Environment) -> Path | None:
-    """Return the interpreter behind `program`, which may be a shim or a venv's, if it fits."""
-    try:
-        found = describe(program, env, isolated=True)
-    except KernelwrightError:
-        return None
-    is_usual = found.implementation == "cpython" and not found.is_debug_build
-    fits = is_usual and found.release == python and _has_whole_headers(found.include_dir)
-    return found.base_python if fits else None
 
 
 def _has_whole_headers(include: Path) -> bool:

@@ -72,7 +72,9 @@ def create_venv(
     lists = {"excludes": excluded}
     if pinned is not None:
         pins.require_pinned_files(requirements, pinned)
-        lists["constraints"] = list(map(pins.constraint, pinned))
+        lists["constraints"] = [
+            " --hash=sha256:".join([f"{pin.name}=={pin.version}", *pin.sha256]) for pin in pinned
+        ]
         goal, advice = f"{goal} as {LOCK_NAME} has them", RELOCK
     _run_preferring(command, requirements, goal, env, advice=advice, lists=lists, access=access)
     forget_credentials(site_dir(prefix))

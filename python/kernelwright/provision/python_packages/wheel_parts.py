@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import platform
@@ -22,6 +23,7 @@ from packaging.version import Version
 from kernelwright.config import read_toml
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
+from kernelwright.ownership import files_in, scratch_folder
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access, torch_access
 from kernelwright.reporting import say
@@ -62,25 +64,25 @@ def locate(
 
     Without an index, the user's own is asked. Without a Python, any will do.
     """
+    ask = functools.partial(_locate, requirements, index, env, with_needs, oldest)
     if python:
-        return _locate(requirements, f"== '{Release(*python)}'", index, env, with_needs, oldest)
-    # uv wants a solution for the first Python of a range, which a new release may have dropped.
-    newest = max(each.newest_python for each in known_torches().values())
+        return ask(f"== '{Release(*python)}'")
     try:
-        return _locate(requirements, ">= '3.10'", index, env, with_needs, oldest)
+        return ask(">= '3.10'")
     except uv.NoSuchWheelError as error:
         if "Python" not in error.message:
             raise
-        return _locate(requirements, f">= '{newest}'", index, env, with_needs, oldest)
+    # uv wants a solution for the first Python of a range, which a new release may have dropped.
+    return ask(f">= '{max(each.newest_python for each in known_torches().values())}'")
 
 
 def _locate(
     texts: Sequence[str],
-    pythons: str,
     index: str | None,
     env: Environment,
     with_needs: bool,
     oldest: bool,
+    pythons: str,
 ) -> list[Located]:
     """Ask `uv lock`, which alone tells a wheel's address without fetching it for a hash."""
     import tomli_w
@@ -128,26 +130,18 @@ def fetch_files(
             for entry in sorted(archive.infolist(), key=lambda each: each.header_offset):
                 if is_wanted(entry.filename):
                     archive.extract(entry, folder)
+        return
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         say(f"Fetching all of {wheel.name} {wheel.version}, as it can't be read in parts: {error}")
-        _fetch_whole(wheel, is_wanted, folder, env)
-
-
-def _fetch_whole(
-    wheel: Located, is_wanted: Callable[[str], object], folder: Path, env: Environment
-) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        wanted = wheel.urls[0] if wheel.urls[0].startswith("file:") else "==".join(wheel[:2])
-        python = Release(*max(wheel.pythons, default=sys.version_info[:2]))
-        command = ["pip", "install", "--no-deps", "--only-binary=:all:", f"--target={name}", wanted]
-        command += uv.target_options(python, env)
+    wanted = wheel.urls[0] if wheel.urls[0].startswith("file:") else "==".join(wheel[:2])
+    python = Release(*max(wheel.pythons, default=sys.version_info[:2]))
+    with scratch_folder(folder, "whole-") as whole:
+        command = ["pip", "install", "--no-deps", "--only-binary=:all:", f"--target={whole}"]
+        command += [wanted, *uv.target_options(python, env)]
         uv.run(command, f"download {wanted}", env, access=torch_access(wheel.index_url, env))
-        for path in Path(name).rglob("*"):
-            member = path.relative_to(name)
-            if path.is_file() and is_wanted(member.as_posix()):
-                (folder / member).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, folder / member)
+        for member in filter(is_wanted, files_in(whole)):
+            (folder / member).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(whole / member, folder / member)
 
 
 def _opened(wheel: Located, env: Environment) -> IO[bytes]:

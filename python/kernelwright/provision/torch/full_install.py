@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from pathlib import Path
 
 from kernelwright import process
 from kernelwright.cell import TorchSource
@@ -88,17 +87,9 @@ def provision_torch(
         return packages
 
     packages = directory.ensure(install, env)
-    return require_torch(uv.site_dir(directory.folder), directory), packages
-
-
-def require_torch(site_dir: Path, directory: InstallDir) -> TorchInstall:
-    """Return the torch in `site_dir`, which a finished install must have."""
-    torch = find_torch([site_dir])
-    if torch is None:
-        raise ProvisionError(
-            f"{directory.folder} holds no torch.", "Remove that folder and try again."
-        )
-    return torch
+    torch = find_torch([uv.site_dir(directory.folder)])
+    assert torch, "It was imported, and none of its files has gone."
+    return torch, packages
 
 
 def check_cuda(torch: TorchInstall, cuda: Release) -> None:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import re
-import tempfile
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ from kernelwright.binary.torch_exports import (
 from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
-from kernelwright.files import digest, locked, read_json, write_atomically, write_json
+from kernelwright.files import digest, locked, read_json, write_atomically
 from kernelwright.matrix.torch_builds import with_index
 from kernelwright.ownership import scratch_folder
 from kernelwright.provision.home import hold, using_installs
@@ -40,7 +40,6 @@ from kernelwright.provision.python_packages.wheel_parts import Located, fetch_fi
 from kernelwright.provision.torch.full_install import (
     installed_torch,
     place_of,
-    require_torch,
     requirement_of,
     source_identity,
     torch_dir,
@@ -51,7 +50,6 @@ from kernelwright.toolchain.torch import TorchInstall, find_torch
 from kernelwright.verify.report import TorchChoice
 from kernelwright.versions import Release, parse_python
 
-_FORMAT = 1
 _SECONDS_TO_TRUST_AN_ANSWER = 24 * 3600
 
 
@@ -151,12 +149,9 @@ def _admitted_version(
                 return clause.version
     key = digest(str(specifier), end, str(python), index or "")[:16]
     file = env.home / "torch-exports" / f"admitted-{key}.json"
-    match read_json(file):
-        case {"format": version, "version": str(earlier), "at": float(at)} if version == _FORMAT:
-            if 0 <= time.time() - at < _SECONDS_TO_TRUST_AN_ANSWER:
-                return earlier
-        case _:
-            earlier = ""
+    earlier: str = (read_json(file) or {}).get("version", "")
+    if earlier and 0 <= time.time() - file.stat().st_mtime < _SECONDS_TO_TRUST_AN_ANSWER:
+        return earlier
     try:
         (found,) = locate([f"torch{specifier}"], python, index, env, oldest=end == "oldest")
     except ProvisionError:
@@ -164,7 +159,7 @@ def _admitted_version(
             return earlier
         raise
     with contextlib.suppress(OSError):
-        write_json(file, {"format": _FORMAT, "version": found.version, "at": time.time()})
+        write_atomically(file, json.dumps({"version": found.version}))
     return found.version
 
 
@@ -185,11 +180,10 @@ def _download(source: TorchSource, env: Environment) -> TorchExports:
     else:
         (wheel,) = locate([requirement_of(source)], None, source.index, env)
     say(f"Reading the exports of torch {wheel.version}, once")
-    env.home.mkdir(parents=True, exist_ok=True)
     # A gigabyte, for which a temporary folder in memory may have no room.
-    with tempfile.TemporaryDirectory(prefix=".torch-", dir=env.home) as name:
-        fetch_files(wheel, _tells_of_exports, Path(name), env)
-        torch = find_torch([Path(name)])
+    with scratch_folder(env.home, ".torch-") as folder:
+        fetch_files(wheel, _tells_of_exports, folder, env)
+        torch = find_torch([folder])
         found = exports_of(torch) if torch else None
     if not found or not found.libraries:
         raise ProvisionError(f"The wheel of torch {wheel.version} has no libraries in torch/lib.")
@@ -242,7 +236,9 @@ def provision_headers(
         return uv.installed_packages([directory.folder])
 
     packages = directory.ensure(install, env)
-    return require_torch(directory.folder, directory), packages
+    torch = find_torch([directory.folder])
+    assert torch, "Its exports were read from the same wheel."
+    return torch, packages
 
 
 def write_stubs(exports: TorchExports, folder: Path, host: HostCompiler, env: Environment) -> None:

@@ -46,7 +46,8 @@ def add_to_index(
     base_url = base_url and public_folder(base_url, "--base-url")
     new = [_read(dist / name, sha256, base_url) for name, sha256 in _verified(dist).items()]
     with locked(out / _LOCK_NAME, transient=True):
-        entries, pages, written = _listing_with(new, out, replace)
+        known, written = read_catalogue(out)
+        entries, pages = _listing_with(new, known, out, replace)
         # Files come before the pages that link to them, as the folder may be served meanwhile.
         for wheel, entry, metadata in new:
             if entry.url is None:
@@ -54,7 +55,11 @@ def add_to_index(
                     shutil.copyfile(wheel, scratch)
                 write_if_changed(out / f"{entry.path}.metadata", metadata)
         pages["index.html"] = landing_page(entries)
-        _keep_edited_pages(out, written)
+        for path in sorted(written.keys() & pages.keys()):
+            page = out / path
+            if page.is_file() and (found := sha256_of(page)) != written[path]:
+                kept = shutil.copy(page, f"{page}.edited-{found[:8]}")
+                to_stderr(f"{page} was edited, and is written afresh. Your text is now in {kept}.")
         write_catalogue(out, entries, {path: _sha256(text) for path, text in pages.items()})
         for path, text in pages.items():
             write_if_changed(out / path, text)
@@ -64,13 +69,12 @@ def add_to_index(
 
 
 def _listing_with(
-    new: list[_NewWheel], out: Path, replace: bool
-) -> tuple[list[ListedWheel], dict[str, str], dict[str, str]]:
-    """Return what the index would list, its pages, and the checksums of its present pages.
+    new: list[_NewWheel], known: list[ListedWheel], out: Path, replace: bool
+) -> tuple[list[ListedWheel], dict[str, str]]:
+    """Return what the index would list, and its pages.
 
     Refuse to overwrite a file that the catalogue does not account for, unless it is equal.
     """
-    known, written = read_catalogue(out)
     listed = {each.path: each for each in known}
     ours = {*listed, *(f"{path}.metadata" for path in listed), *dict(simple_pages(known))}
     checksums: dict[str, str] = {}
@@ -94,16 +98,7 @@ def _listing_with(
                 f"{file} exists, and kernelwright did not write it. The index was not touched.",
                 "Choose another --out, or move that file away.",
             )
-    return entries, pages, {path: written[path] for path in written.keys() & {*pages, "index.html"}}
-
-
-def _keep_edited_pages(out: Path, written: dict[str, str]) -> None:
-    """Copy aside each page that is no longer as we wrote it, as all are about to be replaced."""
-    for path, checksum in written.items():
-        page = out / path
-        if page.is_file() and (found := sha256_of(page)) != checksum:
-            kept = shutil.copy(page, f"{page}.edited-{found[:8]}")
-            to_stderr(f"{page} was edited, and is written afresh. Your text is now in {kept}.")
+    return entries, pages
 
 
 def _sha256(text: str) -> str:

@@ -51,27 +51,21 @@ def choices(entries: Sequence[ListedWheel]) -> dict[str, Any]:
         "gpu": [[str(gpu), f"{gpu} ({names})" if names else str(gpu)] for gpu, names in gpus],
         "wheels": [
             {
-                **_identity(each),
+                "project": each.project,
+                "version": str(each.version),
+                "release": each.version.public,
+                "early": each.version.is_prerelease,
+                "channel": each.channel,
+                "cuda": None if _is_cpu(each) else each.cuda,
+                "builtWith": str(Release.of(each.torch)),
+                "needsTorch": bool(each.requires_torch),
+                "size": each.size,
                 "torch": [str(torch) for torch in sorted(torches) if _accepts(each, torch)],
                 "gpu": {str(gpu): fit for gpu, _ in gpus if (fit := _fit(each, gpu))},
                 "python": _pythons(entries, each),
             }
             for each in (variants[key] for key in sorted(variants, reverse=True))
         ],
-    }
-
-
-def _identity(entry: ListedWheel) -> dict[str, Any]:
-    return {
-        "project": entry.project,
-        "version": str(entry.version),
-        "release": entry.version.public,
-        "early": entry.version.is_prerelease,
-        "channel": entry.channel,
-        "cuda": None if _is_cpu(entry) else entry.cuda,
-        "builtWith": str(Release.of(entry.torch)),
-        "needsTorch": bool(entry.requires_torch),
-        "size": entry.size,
     }
 
 
