@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 from kernelwright.errors import InputError
 from kernelwright.files import PARTIAL_NAME, read_json, sha256_of, write_atomically, write_json
+from kernelwright.text import some_of
 
 MARKER_NAME = ".kernelwright-owned"
 
 _FORMAT = 1
-_NAMES_SHOWN = 3
 
 
 class ForeignFilesError(InputError):
@@ -64,7 +64,7 @@ class FolderKind(NamedTuple):
             names = _unlisted_files(folder, marker)
         raise ForeignFilesError(
             f"{folder} can't be used as a {self.name}, as it holds files that kernelwright "
-            f"can't tell to be its own: {', '.join(names[:_NAMES_SHOWN])}. Nothing was touched.",
+            f"can't tell to be its own: {some_of(names)}. Nothing was touched.",
             self.advice,
         )
 
@@ -142,11 +142,8 @@ class FolderKind(NamedTuple):
 
     def _read_marker(self, folder: Path) -> dict[str, Any] | None:
         marker = read_json(self._marker_of(folder))
-        if not isinstance(marker, dict):
-            return None
-        if (marker.get("format"), marker.get("kind")) != (_FORMAT, self.name):
-            return None
-        return marker
+        found = (marker.get("format"), marker.get("kind")) if isinstance(marker, dict) else None
+        return marker if found == (_FORMAT, self.name) else None
 
 
 #: Holds the launcher's shims and journal, and the objects of the libraries that we build.
@@ -165,14 +162,11 @@ def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
 
 def remove_listed(folder: Path, name: str, sha256: str) -> bool:
     """Delete a file that a manifest of ours lists, if it is unchanged. Returns whether it did."""
-    path = folder / name
-    try:
-        if not (is_inside(folder, path) and path.is_file() and sha256_of(path) == sha256):
-            return False
-        path.unlink()
-    except OSError:
-        return False
-    return True
+
+    def is_listed(path: Path) -> bool:
+        return is_inside(folder, path) and path.is_file() and sha256_of(path) == sha256
+
+    return remove_recognised(folder / name, is_listed)
 
 
 def remove_recognised(path: Path, recognise: Callable[[Path], bool]) -> bool:
@@ -221,11 +215,7 @@ def _unlisted_files(folder: Path, marker: dict[str, Any]) -> list[str]:
     if "files" not in marker:
         return []
     listed = marker["files"] if isinstance(marker["files"], dict) else {}
-    return [
-        name
-        for name in files_in(folder)
-        if name not in listed or listed[name] != _checksum(folder / name)
-    ]
+    return [name for name in files_in(folder) if listed.get(name) != _checksum(folder / name)]
 
 
 def _checksum(path: Path) -> str:

@@ -7,11 +7,11 @@ import os
 import select
 import shlex
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, NamedTuple, NoReturn
+from subprocess import DEVNULL, PIPE, STDOUT, Popen, TimeoutExpired
+from typing import NamedTuple, NoReturn
 
 from kernelwright.errors import CommandError
 
@@ -26,7 +26,7 @@ _GRACE_SECONDS, _POLL_SECONDS = 3, 0.02
 _PR_SET_PDEATHSIG = 1
 
 #: The programs that any thread has started and not yet waited for.
-_running: set[subprocess.Popen[bytes]] = set()
+_running: set[Popen[bytes]] = set()
 _interrupted = threading.Event()
 
 
@@ -76,10 +76,10 @@ def capture(
     timeout: float | None = None,
 ) -> Finished:
     """Run a command and return what it printed. With `check`, a failure raises CommandError."""
-    with _start(command, env, cwd, subprocess.DEVNULL, subprocess.PIPE, subprocess.PIPE) as child:
+    with _start(command, env, cwd, stderr=PIPE) as child:
         try:
             stdout, stderr = child.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
+        except TimeoutExpired:
             raise CommandError(f"{show(command)} did not finish in {timeout:g} s.") from None
     done = Finished(child.returncode, _text(stdout), _text(stderr))
     if check and done.status:
@@ -98,11 +98,8 @@ def stream(
     cwd: StrPath | None = None,
 ) -> int:
     """Run a command, pass each line of its output to `on_line`, and return its status."""
-    with (
-        # Inside pip or a user's program, SIGTERM would end us and leave the compilers running.
-        _handling([signal.SIGTERM], _end_children_and_die),
-        _start(command, env, cwd, subprocess.DEVNULL, subprocess.PIPE, subprocess.STDOUT) as child,
-    ):
+    # Inside pip or a user's program, SIGTERM would end us and leave the compilers running.
+    with _handling([signal.SIGTERM], _end_children_and_die), _start(command, env, cwd) as child:
         assert child.stdout is not None
         for line in child.stdout:
             on_line(_text(line).rstrip("\n"))
@@ -111,7 +108,7 @@ def stream(
 
 def attach(command: Command, *, env: Variables, cwd: StrPath | None = None) -> int:
     """Run a command on our own stdin, stdout and stderr, and return its status."""
-    with _start(command, env, cwd, None, None, None) as child:
+    with _start(command, env, cwd, stdin=None, stdout=None, stderr=None) as child:
         return child.wait()
 
 
@@ -127,7 +124,7 @@ def measure(
     Until the command prints something, `is_hopeless` is asked every second whether to end it.
     """
     started = time.monotonic()
-    with _start(command, env, cwd, subprocess.DEVNULL, subprocess.PIPE, subprocess.STDOUT) as child:
+    with _start(command, env, cwd) as child:
         assert child.stdout is not None
         while is_hopeless and not select.select([child.stdout], [], [], 1)[0]:
             if is_hopeless():
@@ -136,9 +133,8 @@ def measure(
         output = child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
-    return Measured(
-        child.returncode, _text(output), time.monotonic() - started, usage.ru_maxrss * 1024
-    )
+    seconds = time.monotonic() - started
+    return Measured(child.returncode, _text(output), seconds, usage.ru_maxrss * 1024)
 
 
 def become(command: Command, *, env: Variables) -> NoReturn:
@@ -254,15 +250,13 @@ def _start(
     command: Command,
     env: Variables,
     cwd: StrPath | None,
-    stdin: int | None,
-    stdout: int | IO[bytes] | None,
-    stderr: int | None,
-) -> Iterator[subprocess.Popen[bytes]]:
+    stdin: int | None = DEVNULL,
+    stdout: int | None = PIPE,
+    stderr: int | None = STDOUT,
+) -> Iterator[Popen[bytes]]:
     """Start a program, and wait for it after the block. If the block raises, end it first."""
     try:
-        child = subprocess.Popen(
-            command, env=env, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr
-        )
+        child = Popen(command, env=env, cwd=cwd, stdin=stdin, stdout=stdout, stderr=stderr)
     except OSError as error:
         raise _cannot_start(command, error) from None
     _running.add(child)

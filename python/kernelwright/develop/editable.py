@@ -17,7 +17,7 @@ from kernelwright.config.switches import Switches
 from kernelwright.develop import import_hook
 from kernelwright.develop.editor_commands import compile_commands
 from kernelwright.develop.last_build import LastBuild
-from kernelwright.develop.request import EDITABLE_FOLDER, Request, folder_for, has_request, lock_of
+from kernelwright.develop.request import EDITABLE_FOLDER, REQUEST_NAME, Request, folder_for, lock_of
 from kernelwright.develop.script_build import remove_products, run_backend
 from kernelwright.develop.sightings import Sightings
 from kernelwright.environment import Environment
@@ -77,7 +77,8 @@ def install_editable(
     with locked(lock_of(folder)):
         EDITABLE_FOLDER.claim(folder)
         folder.chmod(0o700)
-        if not has_request(folder):  # An earlier install keeps its request until this one works.
+        # An earlier install keeps its request until this one works.
+        if not (folder / REQUEST_NAME).exists():
             request.write(folder)
         write_json(folder / _INSTALLED_NAME, None)
         say(f"Building in {project.root}" + (f" for {cell.archs}" if cell.archs else ""))

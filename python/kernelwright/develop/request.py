@@ -22,7 +22,7 @@ from kernelwright.ownership import FolderKind
 #: Holds the request, the record of the last build, its log and its objects.
 EDITABLE_FOLDER = FolderKind("folder of an editable install")
 
-_FILE_NAME = "request.json"
+REQUEST_NAME = "request.json"
 _FORMAT = 2
 _PRIVATE_FIELDS = ("settings", "variables", "withheld")
 _INSTALL_AGAIN = "Run `kernelwright install -e` again."
@@ -55,7 +55,7 @@ class Request(NamedTuple):
     @classmethod
     def read(cls, folder: Path, *, whole: bool = True) -> Request:
         """Return the request. Unless it is to be `whole`, its private file is not read."""
-        fields = read_json(folder / _FILE_NAME)
+        fields = read_json(folder / REQUEST_NAME)
         if isinstance(fields, dict) and fields.pop("format", None) in (1, _FORMAT):
             file = fields.get("private_file")
             private = read_json(Path(file)) if whole and file is not None else {}
@@ -71,7 +71,7 @@ class Request(NamedTuple):
             with replacing(Path(self.private_file)) as scratch:
                 scratch.touch(mode=0o600)
                 scratch.write_text(json.dumps(private))
-        write_json(folder / _FILE_NAME, {"format": _FORMAT, **fields})
+        write_json(folder / REQUEST_NAME, {"format": _FORMAT, **fields})
 
     def environment(self, current: Environment) -> Environment:
         """Return the variables of a rebuild.
@@ -122,10 +122,6 @@ def folder_for(project: Path, prefix: Path, env: Environment) -> Path:
 def lock_of(folder: Path) -> Path:
     """Return the lock of a checkout, which all its installs share, as they write the same files."""
     return folder.parent / "lock"
-
-
-def has_request(folder: Path) -> bool:
-    return (folder / _FILE_NAME).exists()
 
 
 def _disguised(name: str) -> str:

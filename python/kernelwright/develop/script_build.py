@@ -87,14 +87,10 @@ def run_backend(
     unseen = [path for path in suspects if isinstance(script_inputs.get(path, False), bool)]
     script_inputs |= survey.as_used_since(unseen, started_ns, are_read=False)
     # What the script wrote has to stay as it left it.
-    for path in {
-        *generated,
-        *(each for each in script_inputs if os.path.normpath(each) in generated),
-    }:
-        was_listed = isinstance(script_inputs.get(path), str)
-        script_inputs[path] = (
-            look_at(path) if was_listed or os.path.isfile(path) else os.path.exists(path)
-        )
+    other_spellings = [each for each in script_inputs if os.path.normpath(each) in generated]
+    for path in {*generated, *other_spellings}:
+        has_content = isinstance(script_inputs.get(path), str) or os.path.isfile(path)
+        script_inputs[path] = look_at(path) if has_content else os.path.exists(path)
 
     write_shims(space.settings._replace(records_links=False))  # A replay copies no links.
     settings_file = space.variables[CELL_VARIABLE]

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
+from kernelwright import process
 from kernelwright.develop.sightings import Sighting, is_in_package, look_at
 from kernelwright.environment import Environment
 from kernelwright.launcher.events import ScriptReads, Untracked
@@ -36,14 +37,7 @@ _IMPORT_SYSTEM = ("importlib", "_frozen_importlib", "_frozen_importlib_external"
 #: The files of the program that calls the backend, and of what we add to it.
 _FRONTEND = re.compile(r"/pyproject_hooks/|/kernelwright/(pipeline|develop|stamps)\b")
 #: These act for whoever called them.
-_GO_BETWEENS = (
-    __name__,
-    "os",
-    "collections.abc",
-    "subprocess",
-    "contextlib",
-    "kernelwright.process",
-)
+_GO_BETWEENS = (__name__, process.__name__, "os", "collections.abc", "subprocess", "contextlib")
 #: How the names of setuptools' two temporary folders for an editable build end.
 _BUILD_FOLDER_SUFFIXES = (".build-temp", ".build-lib")
 
@@ -311,10 +305,9 @@ class _Watch:
         """Note each variable that a script names, in full or by a prefix such as "MYPKG_"."""
         words = set(re.findall(r"\w+", text))
         prefixes = tuple(re.findall(r"""["'](\w\w+_)["']""", text))
-        named = [
-            name for name in self._given_variables if name in words or name.startswith(prefixes)
-        ]
-        self._asked.update(named)
+        for name in self._given_variables:
+            if name in words or name.startswith(prefixes):
+                self._asked.add(name)
 
     def _calling_project_file(self) -> str | None:
         # setuptools runs setup.py from a string, so only its globals have the file's name.

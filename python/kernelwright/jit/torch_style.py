@@ -44,14 +44,10 @@ def load(
     _refuse(name, with_sycl=with_sycl, is_standalone=is_standalone)
     listed = [sources] if isinstance(sources, str | os.PathLike) else sources
     paths = [os.path.abspath(each) for each in listed]
-    spec = Spec(
-        name,
-        paths,
-        root=os.path.dirname(paths[0]).rstrip("/") if paths else "",
-        **_options(extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths or ()),
-        cuda=with_cuda or None,
-        binding="pybind11" if is_python_module else "torch",
-    )
+    root = os.path.dirname(paths[0]).rstrip("/") if paths else ""
+    options = _options(extra_cflags, extra_cuda_cflags, extra_ldflags, extra_include_paths or ())
+    binding = "pybind11" if is_python_module else "torch"
+    spec = Spec(name, paths, root=root, **options, cuda=with_cuda or None, binding=binding)
     return _loaded(spec, build_directory, verbose)
 
 
@@ -85,14 +81,9 @@ def load_inline(
         preamble = [] if no_implicit_headers else _CUDA_PREAMBLE
         texts["cuda.cu"] = "\n".join([*preamble, *_listed(cuda_sources)]) + "\n"
     folders = [*([build_directory] if build_directory else ()), *(extra_include_paths or ())]
-    spec = Spec(
-        name,
-        root="",
-        texts=texts,
-        **_options(extra_cflags, extra_cuda_cflags, extra_ldflags, folders),
-        cuda=with_cuda or None,
-        binding="pybind11" if is_python_module else "torch",
-    )
+    options = _options(extra_cflags, extra_cuda_cflags, extra_ldflags, folders)
+    binding = "pybind11" if is_python_module else "torch"
+    spec = Spec(name, root="", texts=texts, **options, cuda=with_cuda or None, binding=binding)
     return _loaded(spec, build_directory, verbose)
 
 

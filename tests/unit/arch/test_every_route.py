@@ -13,7 +13,7 @@ from kernelwright.builder import compilers
 from kernelwright.builder.context import Compilers
 from kernelwright.cli import main
 from kernelwright.cli import verify as verify_command
-from kernelwright.companion import wheel as companion_wheel
+from kernelwright.companion import arch_request
 from kernelwright.config import load_config
 from kernelwright.config.switches import Switches
 from kernelwright.develop import editable
@@ -109,7 +109,7 @@ class Routes:
         folder.mkdir(exist_ok=True)
         given = {"archs": self.given} if self.given else {}
         companion = Companion.at(folder, load_config(folder), self.env, given)
-        return companion_wheel.arch_request(companion, self.env).resolve(SUPPORT)
+        return arch_request(companion, self.env).resolve(SUPPORT)
 
     def warm(self):
         calls = []
