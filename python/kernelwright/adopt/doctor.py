@@ -19,11 +19,12 @@ from kernelwright.text import size_text
 from kernelwright.toolchain.host import find_host_compiler, probe_compile
 from kernelwright.toolchain.toolkit import arch_support, choose_toolkit, find_toolkits
 from kernelwright.toolchain.torch import TorchInstall, find_torch
+from kernelwright.verify.gpus import driver_for
+from kernelwright.versions import Release
 
 T = TypeVar("T")
 
 DOCTOR_FORMAT = 1
-_OLDEST_DRIVER = {12: 525, 13: 580}
 
 
 @dataclass
@@ -121,8 +122,8 @@ def _examine_gpus(found: Findings, torch: TorchInstall | None, gpus: Gpus) -> No
     if gpus.why_none:
         found.notes.append(f"No GPU: {gpus.why_none}. Building needs none.")
     if gpus.driver and torch and torch.cuda and gpus.driver.cuda.major < torch.cuda.major:
-        needed = _OLDEST_DRIVER.get(torch.cuda.major, f"a driver for CUDA {torch.cuda.major}")
+        needed = driver_for(Release(torch.cuda.major, 0))
         problem = f"torch is built for CUDA {torch.cuda}, but the driver is {gpus.driver}."
         older = f"a torch for CUDA {gpus.driver.cuda.major}"
-        fix = f"Update the driver to {needed} or newer, or install {older}."
+        fix = f"Install driver {needed} or newer, or {older}."
         found.conflicts.append({"problem": problem, "fix": fix})
