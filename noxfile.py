@@ -1,7 +1,5 @@
 """`build` and `test-gpu` as any project gets them, and this repository's own checks."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import sys

@@ -5,8 +5,6 @@ the whole matrix cold. The project's settings hold for the peers too, so all bui
 With no project, it measures tests/projects/classic and tests/projects/templated.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import os

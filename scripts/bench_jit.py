@@ -3,8 +3,6 @@
 Every figure is from a fresh process that has already imported torch.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -3,8 +3,6 @@
 Needs a GPU and an install with the kernels. Prints the tables of the measurements page.
 """
 
-from __future__ import annotations
-
 import argparse
 import statistics
 import time

@@ -3,8 +3,6 @@
 Arguments: the launcher's settings, the real command, `--`, and nvcc's own arguments.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 

@@ -3,8 +3,6 @@
 It builds the plain wheel, the native wheel and the kernel-cache wheel from this checkout.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 import shutil

@@ -4,8 +4,6 @@
 launches each wheel's kernels. The cases are chosen for a GPU of capability 9.0.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

@@ -3,8 +3,6 @@
 Run this after any change to python/kernelwright/config/model.py.
 """
 
-from __future__ import annotations
-
 import inspect
 import json
 import re

@@ -4,8 +4,6 @@ Packages are found as in a build, so mirrors work. A CUDA release that is new to
 installed, since only its nvcc and headers know its archs and its newest GCC.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import re

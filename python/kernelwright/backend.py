@@ -1,7 +1,5 @@
 """A PEP 517 backend: setuptools', which also asks for torch and ninja, but only to compile."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

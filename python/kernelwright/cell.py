@@ -1,7 +1,5 @@
 """A cell: everything that decides one wheel. Its names all derive from it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal

@@ -4,8 +4,6 @@ Two modules must keep copies of the rules of fit: `wheel/guard_module.py` ships 
 wheels, and `jit/stamp.py` has to import quickly. tests/unit/test_compat.py holds both to this one.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """The GPUs that a process with a given environment would see."""
 
-from __future__ import annotations
-
 import functools
 import json
 import sys

@@ -1,7 +1,5 @@
 """One error type per kind of failure. docs/reference/errors.md lists their codes."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator

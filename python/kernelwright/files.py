@@ -1,7 +1,5 @@
 """File operations that survive kills, concurrent writers and awkward paths."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import hashlib

@@ -4,8 +4,6 @@ There are three proofs. A marker says that a whole folder is ours. A list of che
 or a manifest, says which files are. A folder that has no marker may be recognised by its contents.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

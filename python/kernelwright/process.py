@@ -1,7 +1,5 @@
 """The one module that starts processes, always from argument lists."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select

@@ -4,8 +4,6 @@ Code that has something to tell calls `say`. Whoever starts the work decides whe
 `reporting_to`: a cell's log, the standard error of someone else's program, or nowhere.
 """
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import os

@@ -3,8 +3,6 @@
 Each runs the `kernelwright` command. This module itself needs nothing that nox doesn't bring.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import itertools

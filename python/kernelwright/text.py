@@ -1,7 +1,5 @@
 """Sizes, lists, tables and settings, as text that reads the same in a terminal and in a log."""
 
-from __future__ import annotations
-
 import re
 import shlex
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Reference kernels for inference, in float32, float16 and bfloat16."""
 
-from __future__ import annotations
-
 from typing import overload
 
 import torch

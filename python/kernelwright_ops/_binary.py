@@ -1,7 +1,5 @@
 """Loads the kernels, which register themselves as torch ops: prebuilt, or else compiled now."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from typing import Any

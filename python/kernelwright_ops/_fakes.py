@@ -1,7 +1,5 @@
 """The shapes of each op's outputs, which torch.compile needs in order to trace it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """What this machine has for building and running extensions, and what is in the way."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Write the settings, noxfile and GitHub workflows of a project. No existing file is touched."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import json

@@ -1,7 +1,5 @@
 """The names under which GPUs are sold, such as H100, and AMD's targets, such as gfx942."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Collection, Sequence

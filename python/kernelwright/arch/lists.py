@@ -1,7 +1,5 @@
 """The words of an arch list, and which archs each CUDA toolkit can build."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Collection, Mapping

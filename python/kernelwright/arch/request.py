@@ -4,8 +4,6 @@ Cells, pip builds, JIT kernels, kernel-cache wheels and `verify` all resolve the
 that the same words mean the same archs to each of them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,7 +1,5 @@
 """Turn mangled C++ names into readable ones, with the help of the machine's libstdc++."""
 
-from __future__ import annotations
-
 import ctypes
 import re
 

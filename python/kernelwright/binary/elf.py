@@ -1,7 +1,5 @@
 """What an ELF file needs from the machine that loads it, and what it offers."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import re

@@ -4,8 +4,6 @@ This is their one reader. It uses only the standard library, as the launcher nee
 pyelftools takes seconds over tables of the size that CUDA libraries have.
 """
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Container, Iterator, Sequence

@@ -1,7 +1,5 @@
 """From the description of a library to the commands that build it. Nothing here runs or writes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The compile_commands.json in a project's build folder, which another tool may own."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What to build, and the one value that says how. Both hold on every route."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Find the first real error in a failed build's output, and the cure if it is a common one."""
 
-from __future__ import annotations
-
 import glob
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Translate a CUDA library for ROCm: its sources with torch's hipify, and its flags by a table."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

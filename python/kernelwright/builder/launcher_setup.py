@@ -1,7 +1,5 @@
 """Turn a toolchain, a project's settings and the machine's limits into the launcher's settings."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Run a project's own Makefile on a private copy, with the launcher as its compilers."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence

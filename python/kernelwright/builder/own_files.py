@@ -1,7 +1,5 @@
 """The files of a project that a library is made from, besides its sources."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The `kernelwright` command. Each module here holds the options and the code of its commands."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import sys

@@ -1,7 +1,5 @@
 """The `build` command, and `shell`, which enters a cell without building it."""
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import sys

@@ -1,7 +1,5 @@
 """The `cache` command, which shows and prunes all that we keep, and moves the compile cache."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import datetime

@@ -1,7 +1,5 @@
 """The `install` command, which builds a project for an environment and installs it there."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """A line for each running cell, which is redrawn below what the cells have said."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import textwrap

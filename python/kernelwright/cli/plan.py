@@ -1,7 +1,5 @@
 """The commands that build nothing: `init`, `plan`, `archs` and `doctor`."""
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """The commands from a tag to an index: `lock`, `release`, `index`, and those that test wheels."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The `warm` command, which compiles JIT kernels ahead of their first use."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

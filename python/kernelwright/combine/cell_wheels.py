@@ -1,7 +1,5 @@
 """The cells' wheels that are to be joined, and how the files in which they differ are settled."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Mapping, Sequence

@@ -5,8 +5,6 @@ relocation is changed to name a symbol in the library of shared kernels, plus an
 has to grow, because the symbol takes the row of a weak one that GCC adds to every library.
 """
 
-from __future__ import annotations
-
 import hashlib
 import struct
 from collections.abc import Iterator, Sequence

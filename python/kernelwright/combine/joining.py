@@ -1,7 +1,5 @@
 """Write one wheel from the verified wheels of several cells, and take one of them out again."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import hashlib

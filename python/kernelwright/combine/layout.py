@@ -3,8 +3,6 @@
 loader.c makes the same choice among them when the wheel is loaded.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Sequence

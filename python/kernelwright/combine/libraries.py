@@ -1,7 +1,5 @@
 """Store each build's libraries beside their loaders, with equal ones and equal fatbins once."""
 
-from __future__ import annotations
-
 import posixpath
 from collections import Counter
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Compile the small libraries that a combined wheel adds: its loaders and its shared kernels."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """The PEP 517 backend of a kernel-cache wheel: a package's declared kernels, prebuilt."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence

@@ -3,8 +3,6 @@
 Its version is its runtime's, with the CUDA label first in the local part.
 """
 
-from __future__ import annotations
-
 import io
 import sys
 import sysconfig

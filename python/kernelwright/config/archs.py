@@ -1,7 +1,5 @@
 """The one order of precedence for archs, on every route."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from kernelwright.arch.request import ArchRequest, FindDevices, Source

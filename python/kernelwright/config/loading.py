@@ -1,7 +1,5 @@
 """Read a project's settings, and those that --config and --set give from outside it."""
 
-from __future__ import annotations
-
 import codecs
 import dataclasses
 import json

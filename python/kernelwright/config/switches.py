@@ -1,7 +1,5 @@
 """The variables that start with a project's own prefix, such as MYPKG_BUILD_NATIVE."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from kernelwright.environment import Environment

@@ -4,8 +4,6 @@ A reader takes a TOML value and its `origin`: the words that tell the user where
 It returns the value in the form that the program uses, or raises an InputError.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass

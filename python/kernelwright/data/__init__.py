@@ -1,7 +1,5 @@
 """Tables that go out of date. They serve planning; the installed tools are the authority."""
 
-from __future__ import annotations
-
 import functools
 import json
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The compiles and links of a build, each with what it read and a way to run it again."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping

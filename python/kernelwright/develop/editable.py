@@ -1,7 +1,5 @@
 """Build a checkout in place for an environment, and install it there with the import hook."""
 
-from __future__ import annotations
-
 import dataclasses
 import sys
 import time

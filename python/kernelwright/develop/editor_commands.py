@@ -1,7 +1,5 @@
 """A build's compiles as clang would take them, which is what clangd and most editors need."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

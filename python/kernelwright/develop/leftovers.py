@@ -1,7 +1,5 @@
 """List the folders of editable installs, and remove those that no import can reach any more."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

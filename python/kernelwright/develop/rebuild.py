@@ -1,7 +1,5 @@
 """The program that an import starts when a stamp differs. Every installed hook calls `main`."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor

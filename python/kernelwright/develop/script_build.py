@@ -1,7 +1,5 @@
 """Run a project's own build in its checkout, and record what the result depends on."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

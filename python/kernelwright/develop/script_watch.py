@@ -4,8 +4,6 @@ Those are the files that the script runs or reads, the folders that it lists, th
 variables that it asks for, and the programs that it starts. It uses only the standard library.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

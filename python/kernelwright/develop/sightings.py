@@ -1,7 +1,5 @@
 """What a path was like when a build used it, and whether it still is."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Collection, Iterable, Mapping

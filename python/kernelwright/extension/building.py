@@ -1,7 +1,5 @@
 """Build the declared extensions, in a cell or with this machine's compilers."""
 
-from __future__ import annotations
-
 import dataclasses
 import shlex
 import shutil

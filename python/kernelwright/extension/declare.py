@@ -1,7 +1,5 @@
 """Describe an extension. That needs no torch, toolkit or device."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import os

@@ -1,7 +1,5 @@
 """setuptools' `setup`, with what a list of extensions implies."""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 from typing import Any

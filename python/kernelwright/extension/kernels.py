@@ -1,7 +1,5 @@
 """What a project's declared kernels add to its setup.py: extensions, their stamps, and warming."""
 
-from __future__ import annotations
-
 import sys
 import sysconfig
 from collections.abc import Sequence

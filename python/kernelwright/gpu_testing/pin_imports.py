@@ -6,8 +6,6 @@ tests' PYTHONPATH, and so also holds in xdist's workers and in processes that te
 PYTEST_DONT_REWRITE, as it is loaded before pytest.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import site

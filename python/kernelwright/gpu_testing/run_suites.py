@@ -1,7 +1,5 @@
 """The steps of test-gpu and test-wheels: choose the wheels, test each, and sum up."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Run pytest in the project's folder, against one wheel that is installed apart from it."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import re

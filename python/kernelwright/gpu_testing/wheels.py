@@ -1,7 +1,5 @@
 """Find built wheels, and tell which of them can be tested on this machine."""
 
-from __future__ import annotations
-
 import platform
 from pathlib import Path
 

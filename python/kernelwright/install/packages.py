@@ -4,8 +4,6 @@ uv sees only the folder that it installs into. So the stage first gets the metad
 package that the environment imports, wherever it lies, and uv adds what is missing.
 """
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import glob

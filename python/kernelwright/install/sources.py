@@ -1,7 +1,5 @@
 """Turn what a user names as a source into a project's folder, and the settings that it needs."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import string

@@ -4,8 +4,6 @@ Packages are installed into a folder inside the environment, where a failure har
 renames then bring them into place. They are listed first, so that they can be undone after a kill.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """The environment that a project is installed into, and the one cell that fits it."""
 
-from __future__ import annotations
-
 import os
 import sys
 from dataclasses import dataclass, field, replace

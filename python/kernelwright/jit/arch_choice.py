@@ -1,7 +1,5 @@
 """Which archs a kernel is compiled for, given the GPU in use, a list and its own limits."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Find and read the file that declares a package's kernels. The package itself is not imported."""
 
-from __future__ import annotations
-
 import runpy
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

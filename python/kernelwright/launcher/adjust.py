@@ -1,7 +1,5 @@
 """The few changes that the launcher makes to a command. It reports each that a build could feel."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -5,8 +5,6 @@ the process ends, however it ends. No build ever waits for another's lock, only 
 suspended one leaves the others a core.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import itertools

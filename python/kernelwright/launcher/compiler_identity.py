@@ -1,7 +1,5 @@
 """Tell compilers apart by their bytes, wherever they are installed."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -1,7 +1,5 @@
 """Read the lists of inputs that the compiler, assembler and linker write, and write our own."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

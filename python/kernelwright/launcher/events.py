@@ -1,7 +1,5 @@
 """All that a build's launchers and its hook can write into the journal."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """One call of a shim: adjust the command, choose the way to run it, and put it on the record."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys

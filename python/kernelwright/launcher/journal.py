@@ -1,7 +1,5 @@
 """What the launcher did during one build, for whoever started that build."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

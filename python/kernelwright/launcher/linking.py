@@ -1,7 +1,5 @@
 """A link: its C++ runtime, the device link of relocatable code, and the files that it read."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

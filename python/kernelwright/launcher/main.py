@@ -1,7 +1,5 @@
 """The launcher's entry point. Every compile and link of a build starts here, by way of a shim."""
 
-from __future__ import annotations
-
 import gc
 import os
 import sys

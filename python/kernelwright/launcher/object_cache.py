@@ -4,8 +4,6 @@ The lookup needs no preprocessor. The command gives a key, under which a few ear
 listed. Each holds the files that it was made from, and one is served if all of those are unchanged.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -4,8 +4,6 @@ The project is always /build/project, torch is under /build/site-packages, and s
 and stored messages hold the fixed names. Messages get the real ones back before they are shown.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import re

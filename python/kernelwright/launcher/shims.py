@@ -1,7 +1,5 @@
 """Small scripts that stand in for nvcc, cc and c++, and hand over to the launcher."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import shutil

@@ -1,7 +1,5 @@
 """Run the steps of one compile: within the budget, at most once, and on the record."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import signal

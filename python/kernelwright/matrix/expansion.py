@@ -1,7 +1,5 @@
 """From settings to cells: every combination that can be built, and why the others can't."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import os

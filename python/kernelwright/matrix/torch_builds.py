@@ -1,7 +1,5 @@
 """Which builds of torch exist, on which index, and for which toolkit and Python, by our tables."""
 
-from __future__ import annotations
-
 import os
 import platform
 from pathlib import Path

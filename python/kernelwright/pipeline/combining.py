@@ -1,7 +1,5 @@
 """Join verified cells into combined wheels, and prove each under every torch that it serves."""
 
-from __future__ import annotations
-
 import tempfile
 import time
 from collections.abc import Mapping, Sequence

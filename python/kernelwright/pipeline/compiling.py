@@ -1,7 +1,5 @@
 """Run the project's own build, and refuse a result that didn't come about as it should."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import os

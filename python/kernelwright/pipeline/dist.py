@@ -1,7 +1,5 @@
 """The output folder: a channel for each variant, the logs, and the manifest of verified wheels."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

@@ -1,7 +1,5 @@
 """From the wheel that the project built to one that is repaired, labelled and proven."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json

@@ -1,7 +1,5 @@
 """Build cells, several at a time. One that fails doesn't stop the others."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import os

@@ -1,7 +1,5 @@
 """What a running cell tells people: its progress, its log, and the sources that are done."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

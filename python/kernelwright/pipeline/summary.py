@@ -3,8 +3,6 @@
 Cells leave their rows of the summary in files, as a run can span processes.
 """
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import shlex

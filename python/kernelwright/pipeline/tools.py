@@ -1,7 +1,5 @@
 """The tools of one cell: all ours, this Python's, or ours around the torch of a user's Python."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Where one cell builds: a copy of the project, a CUDA_HOME of shims, the hook and variables."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import json

@@ -1,7 +1,5 @@
 """The one way to call a project's build backend. Its environment needs no frontend."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """Find the variables that must be set before a setup.py compiles its kernels."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Which cells of a matrix go into which combined wheel."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What a project declares about its binaries and its build, read without running anything."""
 
-from __future__ import annotations
-
 import ast
 import re
 from pathlib import Path

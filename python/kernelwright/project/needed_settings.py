@@ -1,7 +1,5 @@
 """The settings that a project's habits call for. `init` writes them, and `install` applies them."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator, Sequence

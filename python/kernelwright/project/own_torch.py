@@ -1,7 +1,5 @@
 """What a project needs of torch, read without running anything: which versions, and how much."""
 
-from __future__ import annotations
-
 import ast
 import configparser
 import contextlib

@@ -1,7 +1,5 @@
 """Read a project's setup.py without running it. This is the only place that parses one."""
 
-from __future__ import annotations
-
 import ast
 import functools
 from pathlib import Path

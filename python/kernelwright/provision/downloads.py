@@ -1,7 +1,5 @@
 """What a matrix would have to download, found without network or writes."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 

@@ -3,8 +3,6 @@
 Whoever uses an install holds a shared lock on it. Only what is idle and provably ours is removed.
 """
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import math

@@ -3,8 +3,6 @@
 The file has names, versions and hashes. It holds no address, so it suits any mirror.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import platform

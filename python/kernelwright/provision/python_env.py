@@ -1,7 +1,5 @@
 """The Python environments of a build: its tools, which see a shared torch, and our own tools."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import sys

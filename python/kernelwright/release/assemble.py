@@ -3,8 +3,6 @@
 The parts must be complete, intact and all from one sdist.
 """
 
-from __future__ import annotations
-
 import hashlib
 import shutil
 import time

@@ -1,7 +1,5 @@
 """Which of a release's sources were compiled the plain way, or checked against that compile."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence

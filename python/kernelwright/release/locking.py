@@ -1,7 +1,5 @@
 """Resolve all that a matrix would install, and write it down. No package is downloaded."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from packaging.requirements import Requirement

@@ -1,7 +1,5 @@
 """How other projects require this copy of kernelwright, which is on no package index."""
 
-from __future__ import annotations
-
 import ast
 import importlib.metadata
 import json

@@ -4,8 +4,6 @@ In CI these folders travel as artifacts, which leave out hidden files such as ou
 is known to be ours by its own manifest.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import re

@@ -1,7 +1,5 @@
 """The sdist of a clean commit, from which all of a release's wheels are built."""
 
-from __future__ import annotations
-
 import email
 import re
 import time

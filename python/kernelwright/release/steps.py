@@ -1,7 +1,5 @@
 """The steps that make a release's parts. Each can run on a machine of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import shutil

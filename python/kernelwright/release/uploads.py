@@ -1,7 +1,5 @@
 """Which files go to PyPI, and checks that find beforehand what GitHub or PyPI would refuse."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The one host compiler that serves C++, nvcc and the link."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.metadata
 import os

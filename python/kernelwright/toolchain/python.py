@@ -1,7 +1,5 @@
 """What a Python interpreter is, and which torch it would import."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Finding a ROCm SDK."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

@@ -1,7 +1,5 @@
 """CUDA toolkits of any layout: find the machine's, and choose the one that suits torch."""
 
-from __future__ import annotations
-
 import os
 import platform
 import re

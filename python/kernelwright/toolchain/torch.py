@@ -1,7 +1,5 @@
 """An installed torch, read from its files: importing it takes seconds."""
 
-from __future__ import annotations
-
 import ast
 import re
 import sys

@@ -1,7 +1,5 @@
 """An ordinary CUDA_HOME, made of links to a toolkit of any layout."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import re

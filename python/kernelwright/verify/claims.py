@@ -1,7 +1,5 @@
 """Is what a wheel says of itself true: its tags, names, RECORD and requirement on torch?"""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

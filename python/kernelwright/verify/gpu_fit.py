@@ -1,7 +1,5 @@
 """Will it run on the GPUs that were named? With none named, on which of the usual ones?"""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

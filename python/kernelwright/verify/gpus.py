@@ -1,7 +1,5 @@
 """GPUs and drivers as users name them, and the CUDA release that each needs or offers."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """List which kernel has code for which target. Each image is unpacked once, and not kept."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 from collections import Counter

@@ -3,8 +3,6 @@
 Each build of a combined wheel is judged as the ordinary wheel that it came from.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import tempfile
 from collections.abc import Iterator

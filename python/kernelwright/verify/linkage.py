@@ -1,7 +1,5 @@
 """Will the loader find every symbol and library, and to which Python and torch is it tied?"""
 
-from __future__ import annotations
-
 import bisect
 import ctypes
 import functools

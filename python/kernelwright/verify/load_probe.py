@@ -3,8 +3,6 @@
 It waits for a plan, loads each library in a process of its own, and writes what happened.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import gc

@@ -1,7 +1,5 @@
 """Load a wheel's libraries for real, with no GPU. This runs the wheel's code."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import signal

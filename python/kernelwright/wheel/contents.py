@@ -1,7 +1,5 @@
 """A wheel's binaries and how they reach each other, read once for all who ask about them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import posixpath

@@ -1,7 +1,5 @@
 """What a wheel says about itself: its tags, its METADATA and its build record."""
 
-from __future__ import annotations
-
 import re
 from email.message import Message
 from email.parser import HeaderParser

@@ -6,8 +6,6 @@ own copy too, as Python reads no .pth file in a folder on PYTHONPATH. A package 
 setting names gets the same module under its documented name, and refuses to be imported at all.
 """
 
-from __future__ import annotations
-
 import ast
 import posixpath
 import pprint

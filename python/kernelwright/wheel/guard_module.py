@@ -4,8 +4,6 @@ kernelwright copies this file into a wheel, with BUILD filled in. It uses only t
 KERNELWRIGHT_GUARD=0 turns it off.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib.machinery
 import importlib.util

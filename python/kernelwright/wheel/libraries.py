@@ -1,7 +1,5 @@
 """Who provides a shared library on the user's machine, and what a manylinux tag promises of it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase

@@ -1,7 +1,5 @@
 """Turn a freshly built wheel into a manylinux one that holds no trace of this machine."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import glob

@@ -1,7 +1,5 @@
 """Read, write and unpack an sdist."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import tarfile

@@ -4,8 +4,6 @@ Each build has a folder of its own, and its result appears in one step. So the l
 work: where locks do nothing, or a build is killed, nothing goes wrong.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

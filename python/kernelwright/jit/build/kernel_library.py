@@ -1,7 +1,5 @@
 """A kernel as the planner's `Library`, with the stamp that says what it was built from."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Iterable

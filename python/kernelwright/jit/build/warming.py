@@ -1,7 +1,5 @@
 """Compile kernels into the cache ahead of their first use, several at a time. None is loaded."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor

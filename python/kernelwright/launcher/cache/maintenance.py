@@ -1,7 +1,5 @@
 """Keep the cache within its size."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import stat

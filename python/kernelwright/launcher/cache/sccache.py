@@ -3,8 +3,6 @@
 sccache gets the same trimmed text, under the same fixed names, as the local compilers would.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import shutil

@@ -1,7 +1,5 @@
 """Start the slowest sources first, so that the last one doesn't run alone beside idle cores."""
 
-from __future__ import annotations
-
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.dependency_files import content_of

@@ -1,7 +1,5 @@
 """The cache: named blobs under content keys. Whatever is wrong with an entry, it is a miss."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Carry the cache to another machine, as a tar file with one member for each entry."""
 
-from __future__ import annotations
-
 import io
 import os
 import tarfile

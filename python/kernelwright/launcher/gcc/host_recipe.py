@@ -1,7 +1,5 @@
 """A C or C++ compile: from trimmed text where that gains something, else from its own file."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

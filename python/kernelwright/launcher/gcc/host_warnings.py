@@ -4,8 +4,6 @@ Preprocessed text no longer shows which tokens came from a macro, or how a line 
 that could change a warning, the source is compiled from its own file.
 """
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable, Iterator

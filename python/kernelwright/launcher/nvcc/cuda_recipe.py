@@ -5,8 +5,6 @@
 - At the end: fatbinary packs the archs, and the result is put into the host's object.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import queue

@@ -4,8 +4,6 @@ So the host compile neither waits for ptxas, nor parses megabytes of numbers, an
 outlasts an edit to a kernel's body.
 """
 
-from __future__ import annotations
-
 import io
 import struct
 

@@ -3,8 +3,6 @@
 The result only serves to find the key of its kernels. It is never compiled to PTX.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

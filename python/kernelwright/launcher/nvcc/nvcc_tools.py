@@ -3,8 +3,6 @@
 Any line of the listing that is not recognised refuses all of it.
 """
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

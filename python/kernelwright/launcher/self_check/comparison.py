@@ -5,8 +5,6 @@ what the compiler made of the source: every overload, conversion and initialiser
 also depends on the size of the whole unit.
 """
 
-from __future__ import annotations
-
 import collections
 import difflib
 import itertools

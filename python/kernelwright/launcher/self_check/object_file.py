@@ -1,7 +1,5 @@
 """The sections, symbols and relocations of an ELF object or a cubin, as our compilers wrote it."""
 
-from __future__ import annotations
-
 import io
 import struct
 from dataclasses import dataclass, field

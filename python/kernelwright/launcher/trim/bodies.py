@@ -8,8 +8,6 @@ return type. So only code that is emitted can miss one:
   the compile fails, and is repeated with every body. A wrong guess costs time and nothing else.
 """
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

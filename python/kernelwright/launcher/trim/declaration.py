@@ -3,8 +3,6 @@
 In doubt, it may. Whatever is not recognised is always kept.
 """
 
-from __future__ import annotations
-
 import enum
 import re
 from typing import NamedTuple

@@ -6,8 +6,6 @@ specialisation or an overload. Unused code may then be an error, instantiate the
 templates, or be the first to ask a trait, and so settle its answer.
 """
 
-from __future__ import annotations
-
 import enum
 import functools
 import re

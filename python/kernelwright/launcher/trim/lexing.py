@@ -1,7 +1,5 @@
 """The few lexical facts about preprocessed C++ that trimming rests on."""
 
-from __future__ import annotations
-
 import re
 
 _STRING = rb"""

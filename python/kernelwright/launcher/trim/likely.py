@@ -6,8 +6,6 @@ declared, and their bodies become traps that fail the compile if they are emitte
 No rule here may turn false as more is kept, or the result would depend on the order of the search.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import re

@@ -6,8 +6,6 @@ Where the mention stands, and what arguments follow it, plays no part. So all ov
 together, and so do a class's declarations and its definition.
 """
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Container

@@ -1,7 +1,5 @@
 """What is left of a kept declaration: its text, and the methods that only a mention keeps."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Container
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Cut preprocessed text where the file changes, and a library's stretches into pieces."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import marshal

@@ -1,7 +1,5 @@
 """The syntax of a declaration: where it ends, and the name and parameters in its head."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

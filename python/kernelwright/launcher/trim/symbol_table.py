@@ -1,7 +1,5 @@
 """The library declarations of one translation unit, indexed by name."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Write a preprocessed translation unit again, without its dead library declarations."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

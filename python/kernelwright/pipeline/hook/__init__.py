@@ -3,8 +3,6 @@
 It uses only the standard library, and patches modules as the project imports them.
 """
 
-from __future__ import annotations
-
 import atexit
 import gc
 import os

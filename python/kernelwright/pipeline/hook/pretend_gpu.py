@@ -1,7 +1,5 @@
 """In a cell, torch and nvidia-smi describe the cell's archs and not this machine's GPU."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace

@@ -1,7 +1,5 @@
 """Make setuptools compile alike under every Python, one object per source, and side by side."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

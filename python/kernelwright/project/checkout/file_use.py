@@ -1,7 +1,5 @@
 """Learn from Linux which of some files a build opens, whichever of its programs does so."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -1,7 +1,5 @@
 """Run git in a project's checkout, whoever owns it, and find submodules that it lacks."""
 
-from __future__ import annotations
-
 import os
 import re
 import tempfile

@@ -1,7 +1,5 @@
 """Installing conda-forge packages through py-rattler, with no conda on the machine."""
 
-from __future__ import annotations
-
 import json
 import platform
 import sys

@@ -3,8 +3,6 @@
 rattler's threads can crash an interpreter as it exits, so they get a process of their own.
 """
 
-from __future__ import annotations
-
 import asyncio
 import json
 import os

@@ -1,7 +1,5 @@
 """A CUDA toolkit, a CPython, and a GCC whose output runs on every manylinux_2_28 system."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import platform

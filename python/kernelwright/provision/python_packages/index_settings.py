@@ -1,7 +1,5 @@
 """The user's index and network settings, from uv's and pip's, with none of their other ones."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import os

@@ -1,7 +1,5 @@
 """Running uv, through which every package index is reached, and choosing what it installs."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import json
 import platform

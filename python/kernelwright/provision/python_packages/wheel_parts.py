@@ -1,7 +1,5 @@
 """Finding large wheels on an index, and taking a few files out of one, without fetching it."""
 
-from __future__ import annotations
-
 import functools
 import io
 import os

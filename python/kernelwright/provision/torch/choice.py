@@ -3,8 +3,6 @@
 The lock file decides first. Our tables answer next, and an index is asked for what they can't know.
 """
 
-from __future__ import annotations
-
 import functools
 from pathlib import Path
 

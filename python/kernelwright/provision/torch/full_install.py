@@ -1,7 +1,5 @@
 """The large environment that holds one torch, which every project's build shares."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 

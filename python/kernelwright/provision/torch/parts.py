@@ -3,8 +3,6 @@
 Verifying needs only the exports. Compiling and linking need the headers and a stub of each library.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

@@ -1,7 +1,5 @@
 """A static package index with a channel for each variant, which grows with every release."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

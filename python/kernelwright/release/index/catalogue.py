@@ -4,8 +4,6 @@ So the wheels of earlier releases needn't be at hand. Each page is there as inde
 as index.json (PEP 691).
 """
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import re

@@ -3,8 +3,6 @@
 Which wheel fits what is decided here. The page's script only looks the answer up.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence
