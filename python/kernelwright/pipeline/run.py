@@ -205,6 +205,8 @@ class Run:
         )
         if unused := set(left_out(cell, env, portable=tools.duties.portable)) - config.env.keys():
             advice = "Flags and paths can be given under `env`. --system takes your compilers."
+            if cell.system:
+                advice = "CC and CXX choose its compilers."
             log.say(f"Left out of this build: your {', '.join(sorted(unused))}. {advice}")
         if cell.system:
             probe_compile(toolkit, host, env)
