@@ -99,8 +99,8 @@ def link(path: Path, target: StrPath) -> None:
 
 def process_name() -> str:
     """Return this process's id and program, by which a user can find it."""
-    words = [os.path.basename(word) for word in sys.orig_argv[:4] if word.isprintable()]
-    return f"process {os.getpid()} ({masked(' '.join(words))[:_NAME_LENGTH]})"
+    words = [os.path.basename(masked(word).partition("=")[0]) for word in sys.orig_argv[:4]]
+    return f"process {os.getpid()} ({' '.join(filter(str.isprintable, words))[:_NAME_LENGTH]})"
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import contextvars
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -33,8 +33,16 @@ _CREDENTIALS = (
     r"((?i:authorization: +(?:basic|bearer|token) +))[\w.~+/=-]+",
 )
 #: Servers name their tokens as they please, so every value in a query is hidden.
-_QUERY = r"(://[^\s?\"'<>]{0,2000}\?)([^\s#\"'<>`]*[^\s#\"'<>`.,:;)])"
-_SECRET_NAME_ENDINGS = ("TOKEN", "PASSWORD", "PASSWD", "_PASS", "_PAT", "SECRET", "KEY", "WEBHOOK")
+#: HTTP libraries often name only the path. In JSON, a backslash belongs to what follows.
+_QUERY = (
+    r"((?:://[^\s?\"'<>]{0,2000}|/[^\s?\"'<>/]{0,300}(?=\?[\w.-]+=))\?)"
+    r"([^\s#\"'<>`\\]*[^\s#\"'<>`\\.,:;)])"
+)
+#: A secret's name has one of these, once it is put between an underscore and "_=".
+_SIGNS_OF_SECRET = (
+    *("TOKEN_", "PASSWORD", "PASSWD", "PASSPHRASE", "SECRET", "WEBHOOK", "CREDENTIAL"),
+    *("KEY_=", "_PASS_=", "_PAT_", "_PWD_=", "_AUTH_="),
+)
 #: Hiding every occurrence of a shorter value would garble the text, and so give it away.
 _SHORTEST_SECRET = 8
 
@@ -44,6 +52,7 @@ def masked(text: str) -> str:
     if "@" in text or "://" in text or "uthorization" in text:
         for pattern in _CREDENTIALS:
             text = re.sub(pattern, rf"\1{_HIDDEN}", text)
+    if "?" in text:
         text = re.sub(_QUERY, _with_hidden_values, text)
     for secret in _SECRETS:
         text = text.replace(secret, _HIDDEN)
@@ -55,17 +64,17 @@ def _with_hidden_values(address: re.Match[str]) -> str:
     return address[1] + "&".join(f"{name}={_HIDDEN}" if has else _HIDDEN for name, has, _ in parts)
 
 
-def _secrets_in_variables() -> list[str]:
-    """Return the values of variables such as GH_TOKEN, which a build script may print."""
-    values = []
-    for name, value in os.environ.items():
-        could_be_secret = len(value) >= _SHORTEST_SECRET and not value.startswith("/")
-        if could_be_secret and name.upper().endswith(_SECRET_NAME_ENDINGS):
-            values.append(value)
-    return sorted(values, key=len, reverse=True)
+def hide_secrets_in(variables: Mapping[str, str]) -> None:
+    """From now on, mask the values of those such as GH_TOKEN, which a build script may print."""
+    for name, value in variables.items():
+        if not value.startswith("/") and any(it in f"_{name.upper()}_=" for it in _SIGNS_OF_SECRET):
+            # Output is masked a line at a time.
+            _SECRETS.extend(line for line in value.splitlines() if len(line) >= _SHORTEST_SECRET)
+    _SECRETS.sort(key=len, reverse=True)
 
 
-_SECRETS = _secrets_in_variables()
+_SECRETS: list[str] = []
+hide_secrets_in(os.environ)
 
 
 def write_line(text: str, stream: IO[str]) -> None:

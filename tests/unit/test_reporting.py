@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kernelwright.cli import main
 from kernelwright.errors import InputError
+from kernelwright.files import process_name
 from kernelwright.reporting import masked, reporting_here, reporting_to, say
 
 
@@ -27,6 +29,11 @@ from kernelwright.reporting import masked, reporting_here, reporting_to, say
         ('"https://h/a?private_token=abc"', '"https://h/a?private_token=***"'),
         ("(https://h/a?abc): 404", "(https://h/a?***): 404"),
         ("https://example.org/t/abc/conda-forge", "https://example.org/t/***/conda-forge"),
+        (
+            "retries exceeded with url: /a/b.whl?sig=abc (",
+            "retries exceeded with url: /a/b.whl?sig=*** (",
+        ),
+        (r'"no \"https://h/a?token=abc\""', r'"no \"https://h/a?token=***\""'),
         ("Authorization: Bearer abc.def", "Authorization: Bearer ***"),
     ],
 )
@@ -42,6 +49,7 @@ def test_credentials_are_masked(text, expected):
         "git+ssh://git@example.org/a/b",
         "undefined reference to `std::terminate()@GLIBCXX_3.4.30'",
         "torch @ file:///tmp/t/a/torch.whl",
+        "return a?b=1:2;",
         "Did you mean https://example.org/simple?",
     ],
 )
@@ -59,10 +67,37 @@ def test_no_part_of_a_random_password_is_left():
 
 
 def test_the_value_of_a_secret_variable_is_masked():
-    script = "from kernelwright.reporting import say; say('abcdefgh1 for 8192 tokens')"
-    variables = {**os.environ, "GH_TOKEN": "abcdefgh1", "MAX_TOKEN": "8192"}
-    shown = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
-    assert shown == "*** for 8192 tokens\n"
+    names = ["GH_TOKEN", "SLACK_WEBHOOK_URL", "MYSQL_PWD", "GH_PAT_2", "MY_APIKEY", "pass"]
+    secrets = {name: f"value-of-{name}" for name in names} | {"SSH_KEY": "first line\nsecond line"}
+    others = {"MAX_TOKEN": "8192", "MAX_TOKENS": "16777216", "PASS_NAME": "unrolling"}
+    shown = " ".join([*secrets.values(), "from --set", *others.values()]).replace("\n", " ")
+    script = (
+        "from kernelwright import reporting; from kernelwright.config.loading import read_outside;"
+        f"read_outside(None, ['env.HF_TOKEN=from --set']); reporting.say({shown!r})"
+    )
+    variables = {**os.environ, **secrets, **others}
+    said = subprocess.check_output([sys.executable, "-c", script], env=variables, text=True)
+    assert said.split() == ["***"] * 9 + list(others.values())
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["https://h/a.zip?SECRET", "https://me:a/SECRET@mirror/", "--set=env.HF_TOKEN=SECRET"],
+)
+def test_the_name_in_a_lock_file_holds_no_credential(monkeypatch, word):
+    monkeypatch.setattr(sys, "orig_argv", ["python", "/bin/kernelwright", "install", word])
+    assert "kernelwright install" in process_name() and "SECRET" not in process_name()
+
+
+def test_wrong_arguments_and_crashes_are_masked(monkeypatch, capsys):
+    url = "https://me:SECRET@example.org/a"
+    for arguments in (["install", "a", url], [url], ["plan", f"--json={url}"]):
+        with pytest.raises(SystemExit):
+            main(arguments)
+    monkeypatch.setattr("kernelwright.cli.cache.show", lambda *_: int(url))
+    assert main(["cache"]) == 1
+    said = capsys.readouterr().err
+    assert said.count("***@example.org") == 4 and "SECRET" not in said
 
 
 def test_an_error_is_masked_in_a_traceback_too():

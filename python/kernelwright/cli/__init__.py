@@ -3,14 +3,16 @@
 import argparse
 import io
 import sys
+import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 import kernelwright
 from kernelwright.cli import build, cache, install, plan, release, verify, warm
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError
 from kernelwright.process import Interrupted, stopping_on_signals
-from kernelwright.reporting import to_stderr
+from kernelwright.reporting import masked, to_stderr
 from kernelwright.text import with_set_options
 
 _COMMAND_MODULES = (install, build, plan, verify, release, cache, warm)
@@ -39,14 +41,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         to_stderr(f"error: {error}")
         return 1
+    except Exception:
+        to_stderr(traceback.format_exc().rstrip())  # Python's own report would not be masked.
+        return 1
     except KeyboardInterrupt as interrupt:
         to_stderr("Interrupted. What was compiled is kept for the next run.")
         return interrupt.exit_status if isinstance(interrupt, Interrupted) else 130
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(masked(message))  # It quotes the arguments.
+
+
 def parser() -> argparse.ArgumentParser:
     """Return the parser of every command. The reference in the docs is made from it."""
-    whole = argparse.ArgumentParser(prog="kernelwright", description=kernelwright.__doc__)
+    whole = _Parser(prog="kernelwright", description=kernelwright.__doc__)
     whole.add_argument("--version", action="version", version=kernelwright.__version__)
     commands = whole.add_subparsers(required=True, metavar="COMMAND")
     for module in _COMMAND_MODULES:

@@ -14,6 +14,7 @@ from kernelwright import data
 from kernelwright.config import values
 from kernelwright.config.model import Config, OutsideSettings, read_fields
 from kernelwright.errors import ConfigError, InputError
+from kernelwright.reporting import hide_secrets_in
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -147,8 +148,9 @@ def read_outside(file: Path | None, assignments: Sequence[str]) -> dict[str, Any
     assigned: dict[str, Any] = {}
     for assignment in assignments:
         _assign(assigned, assignment)
-    read_fields(Config, assigned, "--set", " ")
-    return merged(from_file, assigned)
+    given = merged(from_file, assigned)
+    hide_secrets_in(read_fields(Config, given, "--set", " ").env)
+    return given
 
 
 def _assign(table: dict[str, Any], assignment: str) -> None:

@@ -23,7 +23,7 @@ def own_requirement() -> str:
     for found in importlib.metadata.distributions(name=_NAME, path=[str(site)]):
         if text := found.read_text("direct_url.json"):
             origin = json.loads(text)
-            url = origin["url"]
+            url = origin["url"].partition("?")[0]  # It goes into files that are committed.
             if vcs := origin.get("vcs_info"):
                 url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
             if "subdirectory" in origin:

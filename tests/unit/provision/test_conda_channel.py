@@ -116,11 +116,13 @@ def test_a_wrong_timeout_is_refused(install):
         install(timeout="soon")
 
 
-def test_a_half_deleted_download_is_fetched_again(install, tmp_path):
+def test_a_half_deleted_download_is_fetched_again_and_no_login_is_stored(install, tmp_path):
     install("first")
     (downloaded,) = tmp_path.glob(".cache/kernelwright/downloads/packages/*/bin/tool")
     downloaded.unlink()
     assert install("second") == "tool"
+    files = filter(Path.is_file, tmp_path.rglob("*"))
+    assert [each for each in files if b"me:secret" in each.read_bytes()] == []
 
 
 @pytest.mark.parametrize("needs", ["__glibc >=2.29", "__linux >=5", "__cuda"])

@@ -3,6 +3,7 @@
 import json
 import platform
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from kernelwright.errors import ProvisionError
 from kernelwright.provision.home import using_downloads
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, CondaPackage, Pins, Prefixes
+from kernelwright.reporting import masked
 from kernelwright.versions import Release
 
 _CHANNEL_VARIABLE = "KERNELWRIGHT_CONDA_CHANNEL"
@@ -97,15 +99,18 @@ def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list
     channel = env.get(_CHANNEL_VARIABLE) or "conda-forge"
     if prefix:
         _require_glibc()
-    answer = _ask_worker(
-        env,
-        specs=specs,
-        prefix=str(prefix or ""),
-        channel=channel,
-        cache=str(env.home / "downloads"),
-        machine=_baseline_machine(),
-        patience=env.count(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT_SECONDS,
-    )
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as scratch:
+        answer = _ask_worker(
+            env,
+            specs=specs,
+            prefix=str(prefix or ""),
+            channel=channel,
+            cache=str(env.home / "downloads/packages"),
+            # rattler stores each list with its address, and so with any login that this has.
+            lists=str(env.home / "downloads/repodata") if masked(channel) == channel else scratch,
+            machine=_baseline_machine(),
+            patience=env.count(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT_SECONDS,
+        )
     if "packages" in answer:
         return sorted(CondaPackage(*row) for row in answer["packages"])
     wanted = ", ".join(specs)
@@ -158,10 +163,12 @@ def _require_glibc() -> None:
 
 def _ask_worker(env: Environment, **request: object) -> Any:
     worker = Path(__file__).with_name("rattler_worker.py")
-    argument = json.dumps({**request, "import_path": list(map(str, sys.path))})
-    command: process.Command = [sys.executable, "-I", worker, argument]
+    # Every user of the machine could read an argument.
+    told = {"_REQUEST": json.dumps({**request, "import_path": list(map(str, sys.path))})}
     with using_downloads(env):
-        done = process.capture(command, env=env.variables, check=False)
+        done = process.capture(
+            [sys.executable, "-I", worker], env={**env.variables, **told}, check=False
+        )
     try:
         return json.loads(done.stdout)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Solves and installs one conda prefix. A script, with JSON for its argument and its answer.
+"""Solves and installs one conda prefix. A script, with JSON for its request and its answer.
 
 rattler's threads can crash an interpreter as it exits, so they get a process of their own.
 """
@@ -21,7 +21,7 @@ _BUSY_SECONDS = 0.002
 
 
 async def _install(
-    specs: list[str], prefix: str, channel: str, cache: str, machine: list[list[str]]
+    specs: list[str], prefix: str, channel: str, cache: str, lists: str, machine: list[list[str]]
 ) -> list[list[str]]:
     import rattler
     from rattler.package_cache import PackageCache, ValidationMode
@@ -37,14 +37,12 @@ async def _install(
     records = await rattler.solve(
         [channel],
         specs,
-        gateway=rattler.Gateway.from_config(config, Path(cache, "repodata"), client),
+        gateway=rattler.Gateway.from_config(config, Path(lists), client),
         virtual_packages=virtual_packages,
     )
     if prefix:
         # This validation fetches a package again if files have gone from its download.
-        downloads = PackageCache.new_layered(
-            [Path(cache, "packages")], validation_mode=ValidationMode.fast()
-        )
+        downloads = PackageCache.new_layered([Path(cache)], validation_mode=ValidationMode.fast())
         await rattler.install(
             records,
             prefix,
@@ -96,7 +94,7 @@ def _answer(answer: object) -> NoReturn:
 
 
 def _main() -> None:
-    request = json.loads(sys.argv[1])
+    request = json.loads(os.environ["_REQUEST"])
     sys.path[:] = request.pop("import_path")
     patience = request.pop("patience")
     threading.Thread(target=_give_up_when_stalled, args=[patience], daemon=True).start()
