@@ -19,6 +19,12 @@ __all__ = [
 #: The audit event through which a cell learns of the error that ends its setup.py.
 ERROR_EVENT = "kernelwright.error"
 
+_DISK_IS_FULL = ("No space left on device", "Disk quota exceeded")
+_FREE_SPACE = (
+    "Free some space there. `kernelwright cache` shows what we keep, "
+    "and KERNELWRIGHT_HOME, KERNELWRIGHT_CACHE_DIR and TMPDIR say where."
+)
+
 
 class KernelwrightError(Exception):
     """A failure that users see as a message, never as a traceback.
@@ -37,6 +43,9 @@ class KernelwrightError(Exception):
 
         self.message, self.advice, self.output = masked(message), masked(advice), masked(output)
         self.code = code or self.code
+        # Whichever program met a full disk, no other advice would be the cure.
+        if any(each in f"{message}{output}" for each in _DISK_IS_FULL):
+            self.code, self.advice = "disk-full", _FREE_SPACE
         super().__init__(self.message, self.advice)
 
     def report(self, subject: str = "") -> str:

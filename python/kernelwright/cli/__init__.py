@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return 1
     except OSError as error:
-        to_stderr(f"error: {error}")
+        to_stderr(KernelwrightError(str(error)).report())
         return 1
     except Exception:
         to_stderr(traceback.format_exc().rstrip())  # Python's own report would not be masked.

@@ -20,7 +20,7 @@ from kernelwright.files import (
     write_atomically,
     write_json,
 )
-from kernelwright.ownership import ForeignFilesError, remove_listed
+from kernelwright.ownership import ForeignFilesError, remove_listed, remove_recognised
 from kernelwright.record import RECORD_NAME, BuildRecord
 from kernelwright.versions import Release
 
@@ -117,6 +117,8 @@ class Dist:
             project = os.path.relpath(project.resolve(), folder.resolve())
         self._project = project
         self._lock = self.folder / "logs/manifest.lock"
+        #: Says that the manifest could not be saved. An empty file fits on a full disk.
+        self._unsaved = self.folder / "logs/manifest.unsaved"
         self._present: dict[str, str] = {}
 
     def prepare(self) -> None:
@@ -264,6 +266,8 @@ class Dist:
         except (AttributeError, KeyError, TypeError, ValueError):
             message = f"{path} is not a manifest of kernelwright's."
             raise InputError(message, _MOVE, code="bad-output-folder") from None
+        if self._unsaved.exists():
+            wheels = [dataclasses.replace(each, failed=True) for each in wheels]
         if not sources:  # Where the manifest doesn't say, each distribution's newest wheel does.
             oldest_first = sorted(wheels, key=self._written_at)
             sources[""] = {entry.distribution: entry.sources for entry in oldest_first}
@@ -298,7 +302,12 @@ class Dist:
                 stored["projects"] = manifest.sources
             if combined:
                 stored["combined"] = list(map(dataclasses.asdict, combined))
-            write_json(self.folder / MANIFEST_NAME, stored)
+            try:
+                write_json(self.folder / MANIFEST_NAME, stored)
+            except OSError:
+                self._unsaved.touch()
+                raise
+            remove_recognised(self._unsaved, Path.is_file)
             kept = {each.path for each in (*cells, *combined)}
             for each in before:
                 if each.path not in kept:

@@ -1,9 +1,11 @@
 """An output folder loses no good wheel, and says which ones are not of the last build."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from kernelwright.errors import BuildError
 from kernelwright.pipeline.dist import Dist
 from kernelwright.record import BuildRecord
 
@@ -59,3 +61,14 @@ def test_a_project_that_moved_or_was_renamed_outdates_what_it_left(build):
     renamed = build("b", "three", folder="elsewhere")
     assert [each.distribution for each in renamed.wheels() if not each.outdated] == ["b"]
     assert renamed.entries()["cu130"].distribution == "b"
+
+
+def test_no_wheel_passes_for_current_after_the_manifest_could_not_be_saved(build, monkeypatch):
+    dist = build("a", "good")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"manifest\.json") as raised:
+        write = Path.write_bytes
+        patch.setattr(Path, "write_bytes", lambda path, data: write(Path("/dev/full"), data))
+        dist.note_sources({".": "edited"})
+    assert BuildError(str(raised.value), "Other advice.").code == "disk-full"
+    assert on_disk(dist) == ["a-1.0"] and not dist.present_entries()
+    assert not build("a", "edited").outdated()
