@@ -12,10 +12,11 @@ from kernelwright.config import values
 from kernelwright.config.loading import read_outside
 from kernelwright.config.model import OutsideSettings
 from kernelwright.environment import Environment
+from kernelwright.files import digest
 from kernelwright.matrix.expansion import Matrix
 from kernelwright.project.checkout.git import submodule_notes
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, require_cells
-from kernelwright.reporting import reporting_to, to_stderr
+from kernelwright.reporting import masked, reporting_to, to_stderr
 
 T = TypeVar("T")
 
@@ -68,8 +69,9 @@ def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) 
     with contextlib.ExitStack() as stack:
         with reporting_to(to_stderr):  # The standard output may be JSON.
             source = stack.enter_context(opened(options.project, env))
+            fetched = f"{source.name}-{digest(masked(options.project))[:8]}"
+            options.origin = fetched if source.is_fetched else source.folder
             options.project = source.folder
-            options.origin = source.name if source.is_fetched else source.folder
             options.outside = OutsideSettings.of(source.folder, given)
             if source.is_fetched:
                 project = with_needed_settings(source.folder, given, None, env)

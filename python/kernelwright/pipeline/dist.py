@@ -65,6 +65,11 @@ class Entry:
     def distribution(self) -> str:
         return Path(self.path).name.partition("-")[0]
 
+    @property
+    def release(self) -> list[str]:
+        """The distribution and its version, without the local label."""
+        return Path(self.path).name.partition("+")[0].split("-")[:2]
+
 
 @dataclass(frozen=True)
 class CombinedEntry(Entry):
@@ -234,7 +239,9 @@ class Dist:
         """Put the entry in the place of the one that has its cell and its distribution."""
         wheels = [dataclasses.replace(entry, project=self._project)]
         for each in manifest.wheels:
-            if each.distribution != entry.distribution:
+            # Another checkout may hold another version of the same distribution.
+            is_anothers = each.release != entry.release and not self._is_own(each)
+            if each.distribution != entry.distribution or is_anothers:
                 wheels.append(each)
             elif each.cell != entry.cell:  # The project may have moved since it built this one.
                 wheels.append(dataclasses.replace(each, project=self._project))

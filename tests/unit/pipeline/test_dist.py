@@ -72,3 +72,10 @@ def test_no_wheel_passes_for_current_after_the_manifest_could_not_be_saved(build
     assert BuildError(str(raised.value), "Other advice.").code == "disk-full"
     assert on_disk(dist) == ["a-1.0"] and not dist.present_entries()
     assert not build("a", "edited").outdated()
+
+
+def test_two_checkouts_of_different_versions_keep_their_wheels(build):
+    first, second = build("a", "one"), build("a", "two", folder="fork", version="2.0")
+    assert on_disk(first) == ["a-1.0", "a-2.0"] and not first.outdated()
+    assert [each.entries()["cu130"].sources for each in (first, second)] == ["one", "two"]
+    assert on_disk(build("a", "three", folder="fork", version="3.0")) == ["a-1.0", "a-3.0"]
