@@ -73,6 +73,7 @@ def test_a_login_in_uvs_own_store_serves(env, stand_in):
         ("venv/pip.conf", "[install]\ncert = {}/cert"),
         ("venv/pip.conf", "[install]\ntrusted-host = other 127.0.0.1"),
         ("xdg/uv/uv.toml", "allow-insecure-host = ['127.0.0.1']"),
+        ("REQUESTS_CA_BUNDLE", "{}/cert"),
     ],
 )
 def test_an_index_with_a_certificate_of_its_own(env, stand_in, tmp_path, file, text):
@@ -92,8 +93,18 @@ def test_an_index_with_a_certificate_of_its_own(env, stand_in, tmp_path, file, t
     stand_in.get_request = accept
     write_atomically(tmp_path / file, text.format(tmp_path))
     index = stand_in.url.replace("http:", "https:") + "/simple"
-    env = Environment({**env.variables, "PIP_INDEX_URL": index, "NO_PROXY": "127.0.0.1"})
+    own = {file: text.format(tmp_path)} if file.isupper() else {}
+    env = Environment({**env.variables, **own, "PIP_INDEX_URL": index, "NO_PROXY": "127.0.0.1"})
     assert fetched(env) == "private"
+
+
+def test_pips_extra_index_counts_wherever_its_first_one_does(env, stand_in, tmp_path):
+    write_atomically(tmp_path / "xdg/uv/uv.toml", f"index-url = '{stand_in.url}/other'")
+    own = {
+        "PIP_INDEX_URL": f"{stand_in.url}/public",
+        "PIP_EXTRA_INDEX_URL": f"{stand_in.url}/simple",
+    }
+    assert fetched(Environment({**env.variables, **own})) == "private"
 
 
 def test_uv_sees_no_ambient_environment(env):

@@ -70,11 +70,12 @@ def user_access(env: Environment, *, with_extras: bool = True) -> Access:
     in_variables = env.get("UV_DEFAULT_INDEX") or env.get("UV_INDEX_URL")
     defaults = [each for each in settings["index"] if each.get("default")]
     in_file = defaults or settings.get("index-url") or settings.get("no-index")
-    if "index-url" in pip and not in_variables and (env.get("PIP_INDEX_URL") or not in_file):
+    follows_pip = not in_variables and (env.get("PIP_INDEX_URL") or not in_file)
+    if "index-url" in pip and follows_pip:
         variables["UV_DEFAULT_INDEX"] = _absolute(pip["index-url"], Path.cwd())
     if Environment(pip).switch("no-index"):
         settings["no-index"] = with_extras = True
-    if with_extras and not (in_variables or in_file):
+    if with_extras and follows_pip:
         for key in ("extra-index-url", "find-links"):
             places = _absolute(pip.get(key, "").split(), Path.cwd())
             # pip passes over a folder that is not there, and uv would stop.
@@ -93,6 +94,16 @@ def user_access(env: Environment, *, with_extras: bool = True) -> Access:
         if variables.get(name):
             variables[name] = os.path.abspath(os.path.expanduser(variables[name]))
     return Access(settings, variables)
+
+
+def other_certificates(env: Environment) -> list[dict[str, str]]:
+    """Return uv's variables for each set of certificates that pip trusts, and uv may not."""
+    files = [
+        _pip_settings(env).get("cert"),
+        *map(env.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")),
+    ]
+    named = [{"SSL_CERT_FILE": _absolute(each, Path.cwd())} for each in files if each]
+    return [*named, {"UV_SYSTEM_CERTS": "1"}]
 
 
 def torch_access(index: str | None, env: Environment) -> Access:

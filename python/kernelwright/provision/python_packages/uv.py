@@ -27,7 +27,11 @@ from kernelwright.provision import pins
 from kernelwright.provision.conda.toolchain import provision_interpreter
 from kernelwright.provision.home import using_downloads, uv_variables
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, UNLOCKED, PythonPackage
-from kernelwright.provision.python_packages.index_settings import Access, user_access
+from kernelwright.provision.python_packages.index_settings import (
+    Access,
+    other_certificates,
+    user_access,
+)
 from kernelwright.reporting import say
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import FreeThreaded, Release, running_python
@@ -181,8 +185,12 @@ def run(
         for number, (option, lines) in enumerate(files.items()):
             write_atomically(Path(name, str(number)), "\n".join(lines))
             command.append(f"{option}{name}/{number}")
-        # From the root folder, uv finds no project whose [tool.uv] could apply.
-        done = process.capture(command, env=variables | uv_variables(env), cwd="/", check=False)
+        for trusted in ({}, *other_certificates(env)):
+            own = variables | uv_variables(env) | trusted
+            # From the root folder, uv finds no project whose [tool.uv] could apply.
+            done = process.capture(command, env=own, cwd="/", check=False)
+            if not done.status or "invalid peer certificate" not in done.stderr:
+                break
     if done.status:
         tail = "\n".join(done.output.strip().splitlines()[-20:])
         message = f"uv could not {goal}:\n{tail}"
