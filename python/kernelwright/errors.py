@@ -42,10 +42,11 @@ class KernelwrightError(Exception):
         from kernelwright.reporting import masked  # A JIT load can't wait for what that imports.
 
         self.message, self.advice, self.output = masked(message), masked(advice), masked(output)
-        self.code = code or self.code
         # Whichever program met a full disk, no other advice would be the cure.
         if any(each in f"{message}{output}" for each in _DISK_IS_FULL):
-            self.code, self.advice = "disk-full", _FREE_SPACE
+            code = "disk-full"
+            self.advice = _FREE_SPACE
+        self.code = code or self.code
         super().__init__(self.message, self.advice)
 
     def report(self, subject: str = "") -> str:
