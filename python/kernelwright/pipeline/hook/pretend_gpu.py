@@ -54,11 +54,16 @@ def _devices(settings: Settings) -> list[SimpleNamespace]:
 
 def pretend(torch: Any, settings: Settings, journal: Journal) -> None:
     """Have torch.cuda answer for the cell's archs. In a CPU cell, no GPU is visible."""
-    devices = _devices(settings)
+    devices, archs = _devices(settings), ArchSet.from_canonical(settings.archs)
+    codes = [f"sm_{arch.digits}" for arch in sorted(archs.sass)]
+    codes += [f"compute_{arch.digits}" for arch in sorted(archs.ptx)]
 
     def chosen(device: Any = None) -> SimpleNamespace:
         index = device if isinstance(device, int) else str(device).partition(":")[2]
         return devices[int(index or 0)]
+
+    def has_bf16(including_emulation: bool = True) -> bool:
+        return including_emulation or bool(chosen().major >= 8)
 
     answers: dict[str, Callable[..., object]] = {
         "is_available": lambda: True,
@@ -68,9 +73,15 @@ def pretend(torch: Any, settings: Settings, journal: Journal) -> None:
         "get_device_name": lambda device=None: chosen(device).name,
         "get_device_properties": chosen,
         "mem_get_info": lambda device=None: (chosen(device).total_memory,) * 2,
+        # torch's own would see no device, and answer with False or nothing.
+        "is_bf16_supported": has_bf16,
+        "is_tf32_supported": lambda: has_bf16(False),
+        "get_arch_list": codes.copy,
+        **dict.fromkeys(("init", "set_device"), lambda device=None: None),
     }
-    for function, answer in answers.items() if devices else ():
-        setattr(torch.cuda, function, _stand_in(getattr(torch.cuda, function), answer, journal))
+    for function in answers.keys() & vars(torch.cuda).keys() if devices else ():
+        real = getattr(torch.cuda, function)
+        setattr(torch.cuda, function, _stand_in(real, answers[function], journal))
 
 
 def _stand_in(
