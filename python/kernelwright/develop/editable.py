@@ -1,6 +1,7 @@
 """Build a checkout in place for an environment, and install it there with the import hook."""
 
 import dataclasses
+import re
 import sys
 import time
 from collections.abc import Mapping
@@ -104,7 +105,7 @@ def build_with_script(request: Request, folder: Path, env: Environment) -> None:
     torches = [each / "torch/version.py" for each in (*target.import_dirs, target.torch.site_dir)]
     log_file, started_ns = folder / "build.log", time.time_ns()
     try:
-        built, record = run_backend(space, config, torches, last, log_file)
+        built, record = run_backend(space, config, torches, last, log_file, env)
     except KernelwrightError as error:
         advice = f"{error.advice}\nFull log: {log_file}".strip()
         raise type(error)(error.message, advice, code=error.code) from None
@@ -172,6 +173,9 @@ def _top_level_names(wheel: Path) -> set[str]:
         for name, member in archive.members.items():
             if name.endswith(".dist-info/top_level.txt"):
                 names.update(b"".join(member.chunks()).decode().split())
+            elif name.endswith("_finder.py"):  # Only setuptools' finder knows of `ext_package`.
+                text = b"".join(member.chunks()).decode()
+                names.update(re.findall(r"'(\w+)[\w.]*': '/", text))
             elif name.endswith(".so") and (place := installed_name(name)):
                 names.add(place.partition("/")[0].partition(".")[0])
     return names

@@ -70,6 +70,9 @@ class Rebuilder:
         self._require_its_torch()
         self._has_checked = True
 
+    def has_binary_in(self, folder: str) -> bool:
+        return any(each.startswith(f"{folder}/") for each in self._binaries)
+
     def _before_loading(self, path: "str | None") -> None:
         name = os.fsdecode(path or "")
         if os.path.islink(name):
@@ -128,7 +131,7 @@ class Rebuilder:
 
 
 class Packages:
-    """The last finder, for the top-level packages that the backend's own finder doesn't know.
+    """The last finder, for the packages that the backend's own finder doesn't know.
 
     Those were added after this process or the install began, or hold only binaries.
     """
@@ -137,17 +140,19 @@ class Packages:
         self._rebuilder, self._folder, self._homes = rebuilder, folder, homes
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        places = [f"{home}/{name}{suffix}" for home in self._homes for suffix in ("", ".py")]
+        top, stem = name.partition(".")[0], name.replace(".", "/")
+        places = [f"{home}/{stem}{suffix}" for home in self._homes for suffix in ("", ".py")]
         place = next(filter(os.path.exists, places), None)
-        if path is not None or place is None:
+        if place is None or (top != name and not self._rebuilder.has_binary_in(place)):
             return None
         from importlib.machinery import PathFinder
 
         self._rebuilder.refresh()
-        if is_new_package(self._folder, place):
+        if top == name and is_new_package(self._folder, place):
             self._rebuilder.rebuild(place)
-        is_installed = name in _last_packages(self._folder)[1]
-        return PathFinder.find_spec(name, self._homes) if is_installed else None
+        is_installed = top in _last_packages(self._folder)[1]
+        folders = self._homes if top == name else [os.path.dirname(place)]
+        return PathFinder.find_spec(name, folders) if is_installed else None
 
 
 def is_new_package(folder: str, place: str) -> bool:

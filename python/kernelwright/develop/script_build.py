@@ -16,6 +16,7 @@ from kernelwright.config.loading import CONFIG_NAME
 from kernelwright.develop.commands import Command, commands_in
 from kernelwright.develop.last_build import LastBuild, git_files, git_state
 from kernelwright.develop.sightings import Sighting, Survey, is_by_product, look_at
+from kernelwright.environment import Environment
 from kernelwright.errors import BuildError
 from kernelwright.files import sha256_of
 from kernelwright.launcher.events import Invocation, Link, ScriptReads, Untracked
@@ -25,6 +26,8 @@ from kernelwright.launcher.shims import write_shims
 from kernelwright.ownership import remove_recognised
 from kernelwright.pipeline.compiling import require_success
 from kernelwright.pipeline.workspace import Workspace
+from kernelwright.project.checkout.file_use import noting_use
+from kernelwright.project.checkout.snapshot import files_of_checkout
 from kernelwright.reporting import write_line
 from kernelwright.stamps import is_settled, settled_stamp, stamp_of
 
@@ -48,7 +51,12 @@ def remove_products(last: LastBuild, journal: Journal) -> None:
 
 
 def run_backend(
-    space: Workspace, config: Config, tool_files: Iterable[Path], last: LastBuild, log_file: Path
+    space: Workspace,
+    config: Config,
+    tool_files: Iterable[Path],
+    last: LastBuild,
+    log_file: Path,
+    env: Environment,
 ) -> tuple[Path, LastBuild]:
     """Have the backend build an editable wheel, and return that with the record of the build."""
     project, journal = str(space.project), space.journal
@@ -56,7 +64,10 @@ def run_backend(
     known = [*(space.project / name for name in _BUILD_FILES), *tool_files, *programs]
     script_inputs: dict[str, Sighting] = {str(each): settled_stamp(str(each)) for each in known}
     state, started_ns = git_state(project), time.time_ns()
-    wheel = _build(space, config, log_file)
+    # If the script runs another program, these count anyway, and the rest if Linux saw them opened.
+    usual = _other_files_of(space.project)
+    with noting_use(Path("/"), files_of_checkout(space.project, env) - usual) as use:
+        wheel = _build(space, config, log_file)
 
     processes = journal.events(ScriptReads)
     generated = {path for each in processes for path in each.generated}
@@ -81,7 +92,11 @@ def run_backend(
     inspects_products = any(isinstance(script_inputs.get(path), list) for path in made)
     suspects = {path for each in processes for path in each.named_files}
     if not (is_followed and all(command.knows_inputs for command in commands)):
-        suspects |= _other_files_of(space.project)
+        suspects |= {
+            *_other_files_of(space.project),
+            *use.opened,
+            *map(os.path.dirname, use.opened),
+        }
     unseen = [path for path in suspects if isinstance(script_inputs.get(path, False), bool)]
     script_inputs |= survey.as_used_since(unseen, started_ns, are_read=False)
     # What the script wrote has to stay as it left it.

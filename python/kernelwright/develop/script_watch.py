@@ -7,6 +7,7 @@ variables that it asks for, and the programs that it starts. It uses only the st
 import atexit
 import contextlib
 import functools
+import glob
 import os
 import pathlib
 import re
@@ -53,11 +54,14 @@ _SHELL_SYNTAX = re.compile(r"[|&;<>()$`*?\[\n]")
 _DISCARDED_ERRORS = re.compile(r"\s2>\s*(&1|/dev/null)")
 #: With one of these options, Python does not load our `sitecustomize`.
 _ISOLATING_OPTION = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
-#: The variables that made this process load the watcher, before a script could change them.
-_WATCHER_VARIABLES = {name: os.environ.get(name) for name in ("PYTHONPATH", CELL_VARIABLE)}
+#: The variables before a script could change them, and those that made it load the watcher.
+_VARIABLES = dict(os.environ)
+_WATCHER_VARIABLES = {name: _VARIABLES.get(name) for name in ("PYTHONPATH", CELL_VARIABLE)}
 #: The files from which a build system takes its orders, by their names or suffixes.
 _MAKEFILES = ("Makefile", "makefile", "GNUmakefile", "CMakeLists.txt", "meson.build")
 _SCRIPT_SUFFIXES = (*_MAKEFILES, ".mk", ".cmake", ".sh")
+#: How shells, awk, Perl and others ask for a variable.
+_VARIABLE_USE = re.compile(r"(?:\$ENV|\$|(?i:env|environ))\W{0,3}(\w+)")
 _LONGEST_SCRIPT = 1 << 16
 
 
@@ -95,7 +99,6 @@ class _Watch:
         ours = (os.path.dirname(settings.folder), settings.cache_dir, sys.prefix)
         others = (os.path.dirname(os.__file__), "/proc", "/sys", "/dev")
         self._left_out = tuple(f"{each}/" for each in (*ours, *others) if each)
-        self._given_variables = list(os.environ)
         self._seen: dict[str, Sighting] = {}
         self._written: set[str] = set()
         self._generated: set[str] = set()
@@ -284,6 +287,9 @@ class _Watch:
         path = os.path.normpath(path)
         if path in self._named_files or not self._counts(path):
             return
+        if "*" in path:
+            for match in glob.glob(path):
+                self._named_files.update(filter(self._counts, (match, os.path.dirname(match))))
         if os.path.isdir(path):
             for name in _MAKEFILES:
                 self._follow(os.path.join(path, name), path)
@@ -292,7 +298,9 @@ class _Watch:
             is_script = path.endswith(_SCRIPT_SUFFIXES) or _text_of(path, 2) == "#!"
             if is_script or (is_given and "\0" not in _text_of(path, _LONGEST_SCRIPT)):
                 text = _text_of(path, -1 if is_script else _LONGEST_SCRIPT)
-                self._note_variables_in(text if is_script else "")
+                self._note_variables_in(
+                    text if is_script else " ".join(_VARIABLE_USE.findall(text))
+                )
                 for word in _paths_in(text):
                     # A slash at the start may have followed a variable, as in $(TOP)/flags.mk.
                     for name in (word, word.lstrip("/")):
@@ -303,7 +311,7 @@ class _Watch:
         """Note each variable that a script names, in full or by a prefix such as "MYPKG_"."""
         words = set(re.findall(r"\w+", text))
         prefixes = tuple(re.findall(r"""["'](\w\w+_)["']""", text))
-        for name in self._given_variables:
+        for name in _VARIABLES:
             if name in words or name.startswith(prefixes):
                 self._asked.add(name)
 
@@ -332,7 +340,11 @@ def _text_of(path: str, most: int = -1) -> str:
 
 
 def _paths_in(text: str) -> set[str]:
-    return set(re.findall(r"[\w./+-]+", text))
+    """Return the words that may be paths, also behind a variable, and patterns that lead out."""
+    shell = re.sub(r"(?<!\w)~/", "$HOME/", text)
+    expanded = re.sub(r"\$[({]?(\w+)[)}]?", lambda found: _VARIABLES.get(found[1], " "), shell)
+    patterns = re.findall(r"(?:\.\./)+\w[\w./+-]*\*[\w.*+-]*", text)
+    return {*re.findall(r"[\w./+-]+", f"{text} {expanded}"), *patterns}
 
 
 def _without_shell(command: list[str]) -> list[str]:

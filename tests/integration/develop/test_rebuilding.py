@@ -238,6 +238,34 @@ def test_a_new_package_and_what_only_a_shell_reads_are_followed(user, project):
     assert "rebuilding" not in user.run("import tests", fails=True).stderr
 
 
+def test_what_another_program_opens_or_asks_for_is_followed(user, project):
+    files = {
+        "setup.py": """
+            import subprocess
+            from setuptools import Extension, setup
+
+            value = subprocess.check_output(["sh", "generate"], text=True).strip()
+            module = Extension("opens._C", ["a.c"], define_macros=[("VALUE", value)])
+            setup(name="opens", version="1", packages=["opens"], ext_modules=[module])
+        """,
+        "generate": "for name in opens/table.p .knob ../shared/valu; do cat $name?; done\n"
+        'cat ../../far/*.txt "$FARTHER/digit"; echo $LAST_DIGIT',
+        "a.c": "int number(void) { return VALUE; }" + MODULE.replace("NAME", "_C"),
+        "opens/__init__.py": "",
+    }
+    read = ["opens/table.py", ".knobs", "../shared/value", "../../far/a.txt", "../../more/digit"]
+    root = project(files=files | dict.fromkeys(read, "1"), folder="top/opens")
+    process.capture(["sh", "-c", "git init && git add ."], env={}, cwd=root.parent)
+    user.install(root, FARTHER=root.parents[1] / "more", LAST_DIGIT=7)
+    code = "import opens._C as C; print(C.number)"
+    (root / "opens/__init__.py").write_text("unread = True")
+    assert user.run(code).output == "111117\n"
+    for count, name in enumerate(read, 1):
+        edit(root / name, "1", "2")
+        assert user.run(code).stdout == ("2" * count).ljust(5, "1") + "7\n"
+    assert user.run(code).stderr == ""
+
+
 BARE = {
     "setup.py": """
         import os, shutil
@@ -280,6 +308,18 @@ def test_a_rebuild_gives_what_a_new_install_would_and_leaves_no_secret(user, pro
     assert not [each for each in files if b'"TINY_MAX_TOKENS": ' in each.read_bytes()]
     uv.run(["pip", "uninstall", "--python", user.prefix, "bare"], "uninstall", environment)
     assert not list(user.site.glob("*bare*"))
+
+
+def test_an_extension_deep_in_packages_that_are_not_declared_imports(user, project):
+    setup = """
+        from setuptools import Extension, setup
+
+        module = Extension("inner._C", ["a.c"])
+        setup(name="deep", version="1", ext_package="outer", ext_modules=[module])
+    """
+    source = "int number(void) { return 7; }" + MODULE.replace("NAME", "_C")
+    user.install(project(files={"setup.py": setup, "a.c": source}))
+    assert user.run("import outer.inner._C as C; print(C.number)").output == "7\n"
 
 
 def test_binaries_that_are_tied_to_one_torch_refuse_another(user, project, torch_env):

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from kernelwright.builder.own_files import HEADER_SUFFIXES
 from kernelwright.environment import Environment
-from kernelwright.errors import ConfigError
+from kernelwright.errors import CommandError, ConfigError
 from kernelwright.files import digest, is_plain, sha256_of
 from kernelwright.launcher.command_line import SOURCE_SUFFIXES
 from kernelwright.ownership import CELL_FOLDER, MARKER_NAME
@@ -38,7 +38,7 @@ LEVELS_ABOVE = 6
 
 _CODE_SUFFIXES = (*SOURCE_SUFFIXES, *HEADER_SUFFIXES, ".S", ".py", ".pyx")
 _BINARY = re.compile(r"\.(o|a|so(\.\d+)*|cubin|fatbin|ptx)$")
-_TOOLS_FOLDER = re.compile(r"__pycache__|\.(git|nox|tox|eggs|\w+_cache)|CMakeFiles|.+\.egg-info")
+_TOOLS_FOLDER = re.compile(r"__pycache__|\.(git|nox|tox|eggs|\w+_cache)|CMakeFiles")
 _SETUPTOOLS_OUTPUT = re.compile(r"dist|build/(lib|(lib|temp|bdist|scripts)[.-][^/]*)")
 #: A folder that holds one of these is an environment, a cache, or a release or index of ours.
 _SIGNS_OF_OUTPUT = {
@@ -194,6 +194,14 @@ def take_snapshot(project: Path, also: Sequence[str], out: Path, env: Environmen
     )
 
 
+def files_of_checkout(project: Path, env: Environment) -> set[str]:
+    """Return a project's files but for what tools left, and all that its repository tracks."""
+    files = _walk(project, project, [env.cache_dir.resolve(), env.home.resolve()])[1]
+    with contextlib.suppress(CommandError):  # A build in place needs no git.
+        files |= _ask_git(top_of_repository(project, env) or project, env)[1]
+    return set(map(str, files))
+
+
 def _ask_git(top: Path, env: Environment) -> tuple[list[Path], set[Path], set[Path]]:
     """Return a checkout and those inside it, the files that they track, and those they would."""
     repositories = [top] if is_repository(top) else []
@@ -242,6 +250,9 @@ def _is_leftover(folder: Path, project: Path, outputs: Collection[Path]) -> bool
         return False
     if folder in outputs or _TOOLS_FOLDER.fullmatch(folder.name):
         return True
+    if folder.name.endswith(".egg-info"):
+        # In an sdist, its SOURCES.txt may be all that lists the package data.
+        return not (project / "PKG-INFO").is_file()
     name = os.path.relpath(folder, project)
     return bool(_SETUPTOOLS_OUTPUT.fullmatch(name)) or (name == "build" and folder.is_symlink())
 
