@@ -87,6 +87,32 @@ def test_ignored_files_are_used_and_data_is_copied_only_if_it_is_read(checkout, 
     assert not list((cache / "work").iterdir())
 
 
+def test_an_sdist_keeps_the_data_that_only_its_list_of_sources_names(checkout, cli):
+    files = {"PKG-INFO": "", "p.egg-info/SOURCES.txt": "p/table.csv", "p/table.csv": ""}
+    script = "import functools; setup = functools.partial(setup, include_package_data=True)"
+    root = checkout(script, files, has_git=False)
+    cli("build", root)
+    assert (unpacked(root) / "p/table.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "code", "is_blamed"),
+    [
+        ('assert os.path.exists("deps/cutlass/a.h"), "cutlass is missing"', "script-failed", True),
+        ("1 / 0", "script-failed", False),
+        ("", "header-not-searched", False),
+        ('options["include_dirs"] = ["deps/cutlass"]', "header-not-searched", True),
+    ],
+)
+def test_an_empty_submodule_is_blamed_only_if_it_can_be_the_cause(
+    checkout, cli, script, code, is_blamed
+):
+    files = {".gitmodules": "path = deps/cutlass", "csrc/native.c": "#include <cuda_fp16.h>"}
+    said = cli("build", checkout(script, files, has_git=False), status=1).output
+    assert f"Error code: {code}" in said
+    assert ("git+URL" in said.partition("Failed")[2]) == is_blamed
+
+
 def test_a_release_names_the_ignored_files_that_the_build_reads(checkout, environment):
     root = checkout('open("p/_version.py", "w").close()', {**IGNORED, "notes.json": ""})
     project = Project.at(root)
@@ -225,6 +251,7 @@ def test_a_script_that_asks_the_gpu_and_assigns_its_own_archs_installs(project, 
         query = "nvidia-smi --query-gpu=compute_cap,memory.total --format=csv,noheader,nounits"
         card = torch.cuda.get_device_properties(torch.cuda.current_device())
         assert subprocess.getoutput(query) == f"9.0, {card.total_memory >> 20}"
+        assert torch.cuda.is_bf16_supported(False) and torch.cuda.get_arch_list() == ["sm_90"]
         os.environ["TORCH_CUDA_ARCH_LIST"] = "3.0;5.2;6.1+PTX"
         flags = {"cxx": [], "nvcc": [f"-DSMS={card.multi_processor_count}"]}
         setup(name="p", version="1", cmdclass={"build_ext": BuildExtension},

@@ -177,7 +177,7 @@ def compile_error(failure: Compile, project: str, journal: Journal | None = None
         heading = f"{', '.join(map(os.path.normpath, failure.sources))} did not compile"
         cure = cure_for(messages[max(0, messages.find(shown[:80])) :][:3000])
         if found := _MISSING_HEADER.search(shown):
-            code, cure = "missing-header", _where_header_is(found[1] or found[2], journal)
+            code, cure = _where_header_is(found[1] or found[2], journal)
     else:
         heading = f"{os.path.basename(failure.output)} did not link"
         cure = cure_for(messages)
@@ -225,13 +225,13 @@ def _missing_source(output: str, project: str) -> BuildError | None:
     return BuildError(f"The build needs {name}, which is not there.", advice, code="missing-source")
 
 
-def _where_header_is(name: str, journal: Journal | None) -> str:
-    """Return advice for a header that the compiler did not find."""
+def _where_header_is(name: str, journal: Journal | None) -> tuple[str, str]:
+    """Return the error's code and advice for a header that the compiler did not find."""
     settings = read_json(journal.folder.with_name(SETTINGS_NAME)) if journal else None
     cuda_home = settings and settings["cuda_home"]
     for folder in ("include", "include/cccl") if cuda_home else ():
         if os.path.isfile(f"{cuda_home}/{folder}/{name}"):
-            return (
+            return "header-not-searched", (
                 f"{name} is in the toolkit's $CUDA_HOME/{folder}, which this command doesn't "
                 "search. Add that folder to the extension's include_dirs."
             )
@@ -240,8 +240,9 @@ def _where_header_is(name: str, journal: Journal | None) -> str:
             cure = "Add that folder to the extension's include_dirs, or to CPATH under `env`."
             if folder in _SYSTEM_INCLUDES or "-linux-" in folder:
                 cure = "Pass --system to build with this machine's compiler and headers."
-            return f"{name} is in {folder.rstrip('/')}, which this build doesn't search. {cure}"
-    return (
+            place = f"{name} is in {folder.rstrip('/')}, which this build doesn't search."
+            return "header-not-searched", f"{place} {cure}"
+    return "missing-header", (
         f"{name} was not found. If a Python package provides it, list that under "
         "`build-requires`. Otherwise install it, and add its folder to CPATH under `env`."
     )

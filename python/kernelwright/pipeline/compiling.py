@@ -65,8 +65,14 @@ def require_success(
         each for each in failures if any(map(is_own, map(os.path.normpath, each.sources)))
     ]
     if built is None:
-        cause, notes = _cause(output, failures, of_project, space), submodule_notes(space.project)
-        if notes and cause.code in ("missing-header", "missing-source"):
+        cause = _cause(output, failures, of_project, space)
+        # An empty submodule may explain any absent file, but other failures have to name it.
+        evidence = {
+            **dict.fromkeys(("missing-header", "missing-source")),
+            **dict.fromkeys(("script-failed", "configure-failed"), cause.message),
+            "header-not-searched": " ".join(line for line in output if "-I" in line),
+        }
+        if notes := submodule_notes(space.project, evidence.get(cause.code, "")):
             raise BuildError(cause.message, notes[0], code=cause.code)
         raise cause
     if of_project:

@@ -74,7 +74,7 @@ def test_a_header_that_is_elsewhere_is_located(tmp_path, header, advice):
     write_json(tmp_path / SETTINGS_NAME, {"cuda_home": str(tmp_path / "cuda")})
     said = f"k.cpp:1:10: fatal error: {header}: No such file or directory"
     error = compile_error(Compile(["/p/k.cpp"], "k.o", 1, said), "/p", Journal(tmp_path))
-    assert error.code == "missing-header" and advice in error.advice
+    assert error.code == "header-not-searched" and advice in error.advice
 
 
 @pytest.mark.parametrize(

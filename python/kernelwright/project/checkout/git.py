@@ -119,12 +119,14 @@ def _trusting_settings(env: Environment) -> str:
     return "\n".join([*lines, "[safe]", "directory = *", ""])
 
 
-def submodule_notes(project: Path) -> list[str]:
-    """Return a note that names the empty submodules, if there are any."""
+def submodule_notes(project: Path, named_in: str | None = None) -> list[str]:
+    """Return a note on the empty submodules, or on those that a text names, if there are any."""
     top = next(filter(is_repository, (project, *project.parents)), project)
     empty = {*_empty_below(project), *_empty_below(top)}
     if is_repository(top):  # git makes a folder for each submodule that it still has.
         empty = set(filter(os.path.isdir, empty))
+    if named_in is not None and "submodule" not in named_in:
+        empty = {each for each in empty if re.search(rf"\b{re.escape(each.name)}\b", named_in)}
     if not empty:
         return []
     names = ", ".join(sorted(os.path.relpath(each, project) for each in empty))
