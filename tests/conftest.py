@@ -1,6 +1,7 @@
 """No test contacts PyTorch's own index. A stand-in on loopback serves instead."""
 
 import base64
+import contextlib
 import hashlib
 import http.server
 import io
@@ -102,6 +103,22 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *arguments):
         pass
+
+
+@pytest.fixture(scope="session")
+def refused():
+    """Expects an error of this type and code. Each fact is a text or pattern that it must name."""
+
+    @contextlib.contextmanager
+    def expect(kind, code, *facts):
+        with pytest.raises(kind) as caught:
+            yield caught
+        said = str(caught.value)
+        assert caught.value.code == code, said
+        for fact in facts:
+            assert fact.search(said) if isinstance(fact, re.Pattern) else fact in said, (fact, said)
+
+    return expect
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def labelled(version: Version, label: str) -> Version:
         raise ConfigError(
             f"The label {label!r} can't be a local version.",
             "Use only ASCII letters, digits and dots.",
+            code="bad-label",
         ) from None
     # With a dot on each side, only whole parts are compared.
     theirs = f".{version.local}" if version.local else ""

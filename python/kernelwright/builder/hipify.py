@@ -119,4 +119,5 @@ def _translated(argument: Argument, name: str) -> list[str]:
     raise InputError(
         f"{name}: hipcc has no counterpart that we know for nvcc's {' '.join(words)}.",
         'List its flags under the key "hipcc" of extra_compile_args, which then replaces "nvcc".',
+        code="no-hipcc-flag",
     )

@@ -37,7 +37,7 @@ class MakeJob(NamedTuple):
     def files(self) -> list[Path]:
         """Return the files that make may read, without the products of earlier runs."""
         if not any((self.folder / name).is_file() for name in _MAKEFILES):
-            raise InputError(f"{self.name}: {self.folder} has no Makefile.")
+            raise InputError(f"{self.name}: {self.folder} has no Makefile.", code="no-makefile")
         for missing in (each for each in self.inputs if not each.exists()):
             raise InputError(f"{self.name}: {missing} does not exist.")
         folders = [self.folder, *filter(Path.is_dir, self.inputs)]
@@ -86,6 +86,7 @@ def run_make(
             raise BuildError(
                 f"{name}: make ended well, but wrote no {output}.",
                 "Set `output` to the file that it writes, or `targets` to what writes this one.",
+                code="no-make-output",
             )
     return {name: folder / output for name, output in job.outputs.items()}
 

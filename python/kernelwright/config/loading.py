@@ -66,6 +66,7 @@ def settings_table(project: Path) -> FoundTable:
         raise ConfigError(
             f"{project} has both {CONFIG_NAME} and [tool.kernelwright] in pyproject.toml.",
             "Keep one of the two.",
+            code="conflicting-settings",
         )
     return own or ({} if in_shared is None else in_shared, "pyproject.toml: tool.kernelwright", ".")
 
@@ -112,7 +113,9 @@ def read_toml(path: Path) -> dict[str, Any] | None:
     except OSError as error:
         raise ConfigError(f"{path} can't be read: {error.strerror}.") from None
     except UnicodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 text: {error}.", "Save it as UTF-8.") from None
+        raise ConfigError(
+            f"{path} is not UTF-8 text: {error}.", "Save it as UTF-8.", code="bad-toml"
+        ) from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.", code="bad-toml") from None
 
@@ -157,7 +160,11 @@ def _assign(table: dict[str, Any], assignment: str) -> None:
     """Add KEY=VALUE or TABLE.NAME=VALUE. VALUE is TOML if the key accepts that, and else text."""
     key, equals, text = assignment.partition("=")
     if not equals or not key.strip():
-        raise ConfigError(f"--set: {assignment!r} is not KEY=VALUE.", "Write it like cxx-std=20.")
+        raise ConfigError(
+            f"--set: {assignment!r} is not KEY=VALUE.",
+            "Write it like cxx-std=20.",
+            code="bad-assignment",
+        )
     outer, _, inner = key.strip().partition(".")
     value: Any = _as_toml(text)
     if not isinstance(value, list | dict) and not _accepts(outer, inner, value):
@@ -187,7 +194,11 @@ def _joined(outer: str, inner: str, earlier: object, later: object) -> object:
             table[name] = _joined(outer, name, earlier[name], later[name])
         return table
     if isinstance(earlier, dict) or isinstance(later, dict):
-        raise ConfigError(f"--set {outer} is given with and without a name.", "Name each value.")
+        raise ConfigError(
+            f"--set {outer} is given with and without a name.",
+            "Name each value.",
+            code="conflicting-settings",
+        )
     return later
 
 

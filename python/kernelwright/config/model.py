@@ -84,12 +84,21 @@ def _entries(model: type[Target], *, may_be_empty: bool = True) -> values.Reader
     def read(value: Any, origin: str) -> Target:
         entry = read_fields(model, value, origin)
         if entry == model():
-            raise ConfigError(f"{origin} is empty.", 'Write it like { cuda = "13.0" }.')
+            raise ConfigError(
+                f"{origin} is empty.", 'Write it like { cuda = "13.0" }.', code="empty-setting"
+            )
         if entry.torch_index and entry.torch_wheel:
-            raise ConfigError(f"{origin} has both torch-index and torch-wheel.", "Keep one.")
+            raise ConfigError(
+                f"{origin} has both torch-index and torch-wheel.",
+                "Keep one.",
+                code="conflicting-settings",
+            )
         has_place = entry.torch_index or entry.torch_wheel
         if has_place and entry.torch and not values.is_one_torch(entry.torch):
-            raise ConfigError(f"{origin} says where its torch is, so it must name one version.")
+            raise ConfigError(
+                f"{origin} says where its torch is, so it must name one version.",
+                code="conflicting-settings",
+            )
         return entry
 
     return values.list_of(read, may_be_empty=may_be_empty)
@@ -103,17 +112,21 @@ def _arch_sets(value: Any, origin: str) -> dict[str, str]:
     if not isinstance(value, dict):
         return {UNNAMED: values.arch_text(value, origin)}
     if not value:
-        raise ConfigError(f"{origin} is empty.", 'Name a set, such as default = "8.0 9.0".')
+        raise ConfigError(
+            f"{origin} is empty.", 'Name a set, such as default = "8.0 9.0".', code="empty-setting"
+        )
     for name in value:
         if name in keys_of(Config):
             raise ConfigError(
                 f"{origin}: {name!r} is a setting, and can't name an arch set.",
                 "It must stand above this table's heading.",
+                code="misplaced-setting",
             )
         if not _SET_NAME.fullmatch(name):
             raise ConfigError(
                 f"{origin}: {name!r} can't name an arch set, as it becomes part of a version.",
                 "Start with a letter, and use lower-case letters, digits and hyphens.",
+                code="bad-set-name",
             )
     return {name: values.arch_text(item, f"{origin}.{name}") for name, item in value.items()}
 
@@ -126,7 +139,11 @@ def _variables(value: Any, origin: str) -> dict[str, str]:
             raise ConfigError(f"{origin}: {name!r} is not the name of a variable.")
         if name in _SET_BY_THE_CELL:
             key = _SET_BY_THE_CELL[name]
-            raise ConfigError(f"{origin}: each cell sets {name} itself.", f"Use the {key} key.")
+            raise ConfigError(
+                f"{origin}: each cell sets {name} itself.",
+                f"Use the {key} key.",
+                code="reserved-variable",
+            )
         found[name] = str(item) if type(item) is int else values.text(item, f"{origin}.{name}")
     return found
 

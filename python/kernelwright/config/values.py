@@ -107,7 +107,9 @@ def list_of(reader: Reader[T], *, may_be_empty: bool = True) -> Reader[tuple[T, 
         if not isinstance(value, list):
             return (reader(value, origin),)
         if not value and not may_be_empty:
-            raise ConfigError(f"{origin} is empty.", "List at least one, or remove the key.")
+            raise ConfigError(
+                f"{origin} is empty.", "List at least one, or remove the key.", code="empty-setting"
+            )
         return tuple(reader(item, f"{origin}[{index}]") for index, item in enumerate(value))
 
     return read
@@ -145,9 +147,15 @@ def version_text(value: Any, origin: str) -> str:
 def python(value: Any, origin: str) -> Release:
     release = parse_python(version_text(value, origin), origin)
     if release < (3, 10):
-        raise ConfigError(f"{origin}: Python {release} is too old.", "Use 3.10 or newer.")
+        raise ConfigError(
+            f"{origin}: Python {release} is too old.",
+            "Use 3.10 or newer.",
+            code="unsupported-python",
+        )
     if isinstance(release, FreeThreaded) and release < (3, 13):
-        raise ConfigError(f"{origin}: free-threaded versions of Python start at 3.13t.")
+        raise ConfigError(
+            f"{origin}: free-threaded versions of Python start at 3.13t.", code="unsupported-python"
+        )
     return release
 
 
@@ -166,6 +174,7 @@ def _torch_version(value: Any, origin: str) -> str:
         raise ConfigError(
             f"{origin}: {value!r} is not a torch version.",
             'Write it like "2.11.0", ">=2.10" or "latest".',
+            code="bad-torch-version",
         )
     return str(version)
 
@@ -186,6 +195,7 @@ def torch_choice(value: Any, origin: str) -> str:
         raise ConfigError(
             f"{origin}: {value!r} is not a range of torch versions.",
             'Write it like ">=2.10" or ">=2.10,<2.13".',
+            code="bad-torch-range",
         )
     return str(clauses)
 
@@ -211,6 +221,7 @@ def matrix_backend(value: Any, origin: str) -> Any:
         raise ConfigError(
             f"{origin}: the matrix has no ROCm cells.",
             "Beside a ROCm torch, run `pip wheel --no-build-isolation .`.",
+            code="no-rocm-cells",
         )
     return one_of("cuda", "cpu")(value, origin)
 

@@ -151,7 +151,11 @@ def asked_backend(switches: Switches) -> Backend | None:
     backend: Backend = values.one_of(*BACKENDS)(named, switches.variable("BACKEND"))
     if with_cuda not in (None, backend == "cuda"):
         first, second = switches.variable("BACKEND"), switches.variable("BUILD_CUDA")
-        raise InputError(f"{first}={named} contradicts {second}.", "Unset one of them.")
+        raise InputError(
+            f"{first}={named} contradicts {second}.",
+            "Unset one of them.",
+            code="conflicting-settings",
+        )
     return backend
 
 

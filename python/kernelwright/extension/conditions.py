@@ -52,7 +52,10 @@ def words_of(given: Words, origin: str) -> tuple[str, ...]:
     """Return one string or several as a tuple, and refuse anything else."""
     words = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(word, str) for word in words):
-        raise InputError(f"{origin} is {given!r}, but must be a string or a list of strings.")
+        raise InputError(
+            f"{origin} is {given!r}, but must be a string or a list of strings.",
+            code="bad-extension",
+        )
     return words
 
 
@@ -60,5 +63,7 @@ def _among(given: Words, known: Collection[str], origin: str) -> tuple[str, ...]
     words = tuple(word.lower() for word in words_of(given, origin))
     for word in words:
         if word not in known:
-            raise InputError(f"{origin} can't be {word!r}.", did_you_mean(word, known))
+            raise InputError(
+                f"{origin} can't be {word!r}.", did_you_mean(word, known), code="bad-extension"
+            )
     return words

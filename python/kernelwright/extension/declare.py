@@ -85,7 +85,7 @@ class Compiled(Declared):
                 raise values.wrong(abi_version, f"{name}: abi_version", "a whole number")
             self._group = read_parts(sources, name, Path.cwd())
             if not self._group.all_files:
-                raise InputError(f"{name} has no sources.")
+                raise InputError(f"{name} has no sources.", code="no-sources")
         limited = self.stable_abi is not None if py_limited_api is None else py_limited_api
         files = [os.path.relpath(each) for each in self._group.all_files]
         super().__init__(name, files, *args, py_limited_api=limited, **kwargs)
@@ -149,11 +149,16 @@ class Compiled(Declared):
         if version is None:
             return None
         if self.kind != "torch":
-            raise InputError(f"{name} does without torch, so it has no stable_abi.", "Remove it.")
+            raise InputError(
+                f"{name} does without torch, so it has no stable_abi.",
+                "Remove it.",
+                code="bad-extension",
+            )
         if not isinstance(version, str) or Release.of(version) < FIRST_STABLE_ABI:
             raise InputError(
                 f"{name}: stable_abi={version!r} is not a torch release with a usable stable ABI.",
                 f'Write it as a string, "{FIRST_STABLE_ABI}" or later.',
+                code="bad-extension",
             )
         return Release.of(version)
 
@@ -242,13 +247,18 @@ def _make_outputs(names: str | Sequence[str], output: str | None) -> dict[str, s
         raise InputError(
             f"{', '.join(listed)} would not each get a file of their own from make.",
             'In `output`, {} stands for the last part of each name, as in "lib/{}.so".',
+            code="shared-make-output",
         )
     return outputs
 
 
 def _check_name(name: str) -> None:
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
-        raise InputError(f"{name!r} is not the name of a module.", 'Write it like "mypkg._C".')
+        raise InputError(
+            f"{name!r} is not the name of a module.",
+            'Write it like "mypkg._C".',
+            code="bad-extension",
+        )
 
 
 def _check_keywords(name: str, keywords: Mapping[str, Any]) -> None:
@@ -257,14 +267,19 @@ def _check_keywords(name: str, keywords: Mapping[str, Any]) -> None:
     known -= {"kw", "args", "kwargs"}
     for keyword in keywords.keys() - known:
         close = did_you_mean(keyword, [each.replace("_", "-") for each in known])
-        raise InputError(f"{name}: unknown argument {keyword!r}.", close.replace("-", "_"))
+        raise InputError(
+            f"{name}: unknown argument {keyword!r}.", close.replace("-", "_"), code="bad-extension"
+        )
     flags = keywords.get("extra_compile_args") or []
     for kind, group in flags.items() if isinstance(flags, Mapping) else [("cxx", flags)]:
         if kind not in _FLAG_KINDS:
             message = f"{name}: extra_compile_args has the unknown key {kind!r}."
-            raise InputError(message, did_you_mean(kind, _FLAG_KINDS))
+            raise InputError(message, did_you_mean(kind, _FLAG_KINDS), code="bad-extension")
         if isinstance(group, str):
-            raise InputError(f"{name}: {group!r} must be in a list, with one flag to an item.")
+            raise InputError(
+                f"{name}: {group!r} must be in a list, with one flag to an item.",
+                code="bad-extension",
+            )
 
 
 def _libraries_for(backend: Backend, names: Sequence[str]) -> list[str]:

@@ -101,7 +101,9 @@ class Finder(NamedTuple):
         dependency = self.declared.get(wanted.name, wanted)
         if dependency.name in inside:
             circle = " -> ".join([*inside, dependency.name])
-            raise InputError(f"Dependencies need each other in a circle: {circle}.")
+            raise InputError(
+                f"Dependencies need each other in a circle: {circle}.", code="circular-dependency"
+            )
         require_name(dependency.name, "a dependency")
         hosts = [each for each in dependency.all_places if isinstance(each, Dependency)]
         needed = [
@@ -162,6 +164,7 @@ def require_name(name: str, what: str) -> None:
         raise InputError(
             f"{name!r} can't name {what}, as it becomes part of a variable and a macro.",
             "Start with a letter, and use letters, digits and underscores.",
+            code="bad-extension",
         )
 
 

@@ -106,6 +106,7 @@ def read_dependencies(given: Iterable[Dependency], owner: str) -> tuple[Dependen
             raise InputError(
                 f"{owner}: {each!r} is not a Dependency.",
                 "Import a ready-made one, such as CUTLASS, or describe your own.",
+                code="bad-extension",
             )
     return listed
 
@@ -114,7 +115,11 @@ def sources_matching(pattern: str, owner: str, root: Path) -> list[Path]:
     if not _is_glob(pattern, root):
         if not pattern.endswith(SOURCE_SUFFIXES):
             kinds = ", ".join(SOURCE_SUFFIXES)
-            raise InputError(f"{owner}: {pattern} is not a source.", f"Sources end in {kinds}.")
+            raise InputError(
+                f"{owner}: {pattern} is not a source.",
+                f"Sources end in {kinds}.",
+                code="not-a-source",
+            )
         return [_absolute(pattern, root)]
     found = sorted(glob.glob(pattern, root_dir=root, recursive=True))
     sources = [_absolute(each, root) for each in found if each.endswith(SOURCE_SUFFIXES)]
@@ -139,7 +144,10 @@ def _group(parts: list[Part], owner: str, root: Path, named: set[Path]) -> Group
 
 def _nested(part: Sources | Feature, owner: str, root: Path, named: set[Path]) -> Group:
     if isinstance(part.flags, str):
-        raise InputError(f"{owner}: {part.flags!r} must be in a list, with one flag to an item.")
+        raise InputError(
+            f"{owner}: {part.flags!r} must be in a list, with one flag to an item.",
+            code="bad-extension",
+        )
     group = dataclasses.replace(
         _group(_listed(part.sources, owner), owner, root, named),
         where=Where.read(part.backends, part.platforms, owner),
@@ -168,7 +176,10 @@ def _listed(parts: Parts, owner: str) -> list[Part]:
     listed = list(parts) if isinstance(parts, Iterable) and not isinstance(parts, str) else [parts]
     for each in listed:
         if not isinstance(each, str | os.PathLike | Sources | Feature):
-            raise InputError(f"{owner}: {each!r} is not a path, a pattern, Sources or a Feature.")
+            raise InputError(
+                f"{owner}: {each!r} is not a path, a pattern, Sources or a Feature.",
+                code="bad-extension",
+            )
     return listed
 
 

@@ -59,7 +59,11 @@ def find_target(into: Path | None, env: Environment) -> TargetEnvironment:
     place = (into or Path(active)).absolute()
     python = place / "bin/python" if place.is_dir() else place
     if not is_program(python):
-        raise InputError(f"{place} is neither an environment nor an interpreter.", _INTO_ADVICE)
+        raise InputError(
+            f"{place} is neither an environment nor an interpreter.",
+            _INTO_ADVICE,
+            code="no-environment",
+        )
     try:
         found = describe(python, env)
     except ToolchainError as error:

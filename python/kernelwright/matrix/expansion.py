@@ -163,6 +163,7 @@ def _check_selector(
             raise ConfigError(
                 f"{origin}.{key}: no cell has {str(value)!r}.",
                 did_you_mean(str(value), known) if known else "Remove that key.",
+                code="unmatched-selector",
             )
 
 
@@ -241,6 +242,7 @@ def _merged(kept: Cell, other: Cell) -> Cell:
             f"Two cells would both be called {kept.id}: one for torch {_spell(kept.torch)} with "
             f"{kept.archs}, and one for torch {_spell(other.torch)} with {other.archs}.",
             "Keep one torch of each minor release for a CUDA version.",
+            code="same-cell-name",
         )
     # Of two builds of one torch, a +cpu cell takes the one from the user's own index.
     return min(
@@ -256,6 +258,7 @@ def _refuse_shared_labels(cells: list[Cell]) -> None:
             raise ConfigError(
                 f"{first.id} and {second.id} would both be labelled {first.label}.",
                 "Rename one of the arch sets.",
+                code="same-label",
             )
 
 

@@ -204,7 +204,9 @@ def read_lock(project: Path) -> Lock | None:
         return None
     try:
         if stored["format"] > LOCK_FORMAT:
-            raise ConfigError(f"{path} is from a newer kernelwright.", "Upgrade this one.")
+            raise ConfigError(
+                f"{path} is from a newer kernelwright.", "Upgrade this one.", code="newer-format"
+            )
         return Lock(
             _word(stored["platform"]),
             {_install(key): [*map(_conda, rows)] for key, rows in stored["conda"].items()},

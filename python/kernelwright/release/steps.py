@@ -306,7 +306,9 @@ def cells_of_group(name: str, cells: Sequence[Cell]) -> list[Cell]:
         cell for cell in cells if name == f"{cuda_label(cell.cuda)}-torch{cell.torch.release}"
     ]
     if not of_one_torch:
-        raise InputError(f"There is no group {name!r}.", did_you_mean(name, groups))
+        raise InputError(
+            f"There is no group {name!r}.", did_you_mean(name, groups), code="unknown-group"
+        )
     return of_one_torch
 
 

@@ -147,11 +147,17 @@ def _named_by(variable: str, env: Environment) -> tuple[str, ...]:
     try:
         words = [value] if os.path.isfile(value) else shlex.split(value)
     except ValueError as error:
-        raise InputError(f"{variable}={value!r} is not a command: {error}.", advice) from None
+        raise InputError(
+            f"{variable}={value!r} is not a command: {error}.", advice, code="bad-variable"
+        ) from None
     for index in sorted({0, _compiler_index(tuple(words))}):
         program = _which(words[index], env)
         if program is None:
-            raise InputError(f"{variable}={value!r}: {words[index]!r} was not found.", advice)
+            raise InputError(
+                f"{variable}={value!r}: {words[index]!r} was not found.",
+                advice,
+                code="bad-variable",
+            )
         words[index] = program
     return tuple(words)
 

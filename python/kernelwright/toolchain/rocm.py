@@ -46,6 +46,7 @@ def find_rocm(env: Environment, torch: TorchInstall | None, site_dirs: Sequence[
                 raise InputError(
                     f"{variable}={value} is not a ROCm SDK: {found}.",
                     f"Set {variable} to the folder that holds bin/hipcc, or unset it.",
+                    code="bad-rocm-home",
                 )
             return found
     looked = [f"{' and '.join(HOME_VARIABLES)}: not set"]

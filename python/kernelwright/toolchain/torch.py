@@ -72,7 +72,9 @@ def _read_torch(root: Path) -> TorchInstall:
     facts = _string_constants(root / "version.py")
     version, cuda = facts.get("__version__", ""), facts.get("cuda")
     if not re.match(r"\d+\.\d+", version):
-        raise ToolchainError(f"{root / 'version.py'} gives no version.", "Reinstall torch.")
+        raise ToolchainError(
+            f"{root / 'version.py'} gives no version.", "Reinstall torch.", code="broken-torch"
+        )
     return TorchInstall(
         root, version, Release.of(cuda) if cuda else None, facts.get("hip"), _cxx11_abi(root)
     )
@@ -83,7 +85,9 @@ def _string_constants(module: Path) -> dict[str, str]:
     try:
         statements = ast.parse(module.read_bytes()).body
     except (OSError, SyntaxError, ValueError) as error:
-        raise ToolchainError(f"{module} can't be read: {error}.", "Reinstall torch.") from None
+        raise ToolchainError(
+            f"{module} can't be read: {error}.", "Reinstall torch.", code="broken-torch"
+        ) from None
     constants = {}
     for statement in statements:
         match statement:

@@ -45,7 +45,7 @@ def verify(path: Path, expect: Expectations | None = None) -> Report:
         library = Binaries({path.name: path})
         if not library.binaries:
             reason = library.damaged.get(path.name, "it has not been linked")
-            raise InputError(f"{path} is not a usable library: {reason}.")
+            raise InputError(f"{path} is not a usable library: {reason}.", code="damaged-binary")
         return _judge(path, library, expect, _torches(library, expect))
     with read_contents(path) as contents:
         if layout := read_layout(contents.archive):

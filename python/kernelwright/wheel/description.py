@@ -64,5 +64,6 @@ def parse_requirement(text: str, wheel: Path) -> Requirement:
         raise InputError(
             f"{wheel.name} requires {text.strip()[:200]!r}, which is not a valid requirement.",
             "Correct the project's dependencies.",
+            code="bad-requirement",
         ) from None
     return requirement

@@ -28,7 +28,7 @@ def git(folder: Path, env: Environment, *arguments: str, statuses: Collection[in
     try:
         done = process.capture(command, env=variables, cwd=folder, check=False)
     except CommandError as error:
-        raise CommandError(error.message, _ADVICE) from None
+        raise CommandError(error.message, _ADVICE, code="cannot-start") from None
     if done.status and "safe.directory" in done.stderr and _is_own_repository(folder):
         with tempfile.TemporaryDirectory(prefix="kernelwright-git-") as scratch:
             # Older gits, and the child that `git clone` starts, take this only from a file.
@@ -39,7 +39,10 @@ def git(folder: Path, env: Environment, *arguments: str, statuses: Collection[in
     if done.status not in statuses:
         cause = done.stderr.strip() or f"exit status {done.status}"
         raise CommandError(
-            f"`{process.show(command)}` failed in {folder}:\n{cause}", _ADVICE, cause
+            f"`{process.show(command)}` failed in {folder}:\n{cause}",
+            _ADVICE,
+            cause,
+            code="git-failed",
         )
     return done.stdout
 

@@ -259,10 +259,14 @@ def _is_leftover(folder: Path, project: Path, outputs: Collection[Path]) -> bool
 
 def _matching(project: Path, pattern: str, outputs: Collection[Path]) -> set[Path]:
     if not pattern or os.path.isabs(pattern) or ".." in Path(pattern).parts:
-        raise ConfigError(f"copy: {pattern!r} does not lie inside the project.")
+        raise ConfigError(
+            f"copy: {pattern!r} does not lie inside the project.", code="bad-copy-pattern"
+        )
     found = list(project.glob(pattern))
     if not found:
-        raise ConfigError(f"copy: nothing in {project} matches {pattern!r}.")
+        raise ConfigError(
+            f"copy: nothing in {project} matches {pattern!r}.", code="bad-copy-pattern"
+        )
     files = set()
     for path in found:
         is_folder = path.is_dir() and not path.is_symlink()

@@ -95,6 +95,7 @@ class TorchAxis:
             raise ConfigError(
                 f"torch {version} has no CUDA, and every cell builds on one that has.",
                 f"For a +cpu wheel, use torch {parsed.public} with the backend cpu.",
+                code="wrong-torch-build",
             )
         if parsed.is_devrelease and not parsed.local:
             version += f"+{cuda_label(cuda or _newest_usual_cuda())}"

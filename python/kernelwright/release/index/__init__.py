@@ -117,6 +117,7 @@ def _verified(dist: Path) -> dict[str, str]:
             raise WrongWheelError(
                 f"{dist / name} is gone, or has changed since it was verified.",
                 "The index was not touched. Build or copy it again.",
+                code="changed-wheel",
             )
     return digests
 
@@ -147,7 +148,9 @@ def _release_digests(dist: Path) -> dict[str, str]:
     try:
         stored = read_json(path)
         if stored["format"] > RELEASE_FORMAT:
-            raise InputError(f"{path} is from a newer kernelwright.", "Upgrade this one.")
+            raise InputError(
+                f"{path} is from a newer kernelwright.", "Upgrade this one.", code="newer-format"
+            )
         return {str(each["file"]): each["sha256"] for each in stored["wheels"]}
     except (KeyError, TypeError):
         raise InputError(f"{path} is damaged.", "Assemble the release again.") from None

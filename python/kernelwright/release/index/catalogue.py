@@ -93,7 +93,9 @@ def read_catalogue(index: Path) -> tuple[list[ListedWheel], dict[str, str]]:
     try:
         stored = read_json(path)
         if stored["format"] > CATALOGUE_FORMAT:
-            raise InputError(f"{path} is from a newer kernelwright.", "Upgrade this one.")
+            raise InputError(
+                f"{path} is from a newer kernelwright.", "Upgrade this one.", code="newer-format"
+            )
         return [ListedWheel(**each) for each in stored["wheels"]], dict(stored.get("pages", {}))
     except (KeyError, TypeError, ValueError):
         raise InputError(
