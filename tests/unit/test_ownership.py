@@ -20,9 +20,9 @@ def replace_with(folder, text):
 @pytest.mark.parametrize(
     "act", [KIND.claim, KIND.remove, KIND.renew, lambda f: replace_with(f, "")]
 )
-def test_a_foreign_folder_is_refused_untouched(tmp_path, act):
+def test_a_foreign_folder_is_refused_untouched(tmp_path, act, refused):
     write_atomically(tmp_path / "out/notes.txt", "mine")
-    with pytest.raises(ForeignFilesError, match=r"notes\.txt"):
+    with refused(ForeignFilesError, "foreign-files", "notes.txt"):
         act(tmp_path / "out")
     assert files_in(tmp_path) == ["out/notes.txt"]
 
@@ -52,12 +52,12 @@ def test_a_folder_without_a_marker_can_be_recognised(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["added", "sub/result"])
-def test_a_result_is_replaced_until_the_user_adds_or_edits_a_file(tmp_path, name):
+def test_a_result_is_replaced_until_the_user_adds_or_edits_a_file(tmp_path, name, refused):
     replace_with(tmp_path / "out", "first")
     replace_with(tmp_path / "out", "second")
     assert (tmp_path / "out/sub/result").read_text() == "second"
     (tmp_path / "out" / name).write_text("mine")
-    with pytest.raises(ForeignFilesError, match=name):
+    with refused(ForeignFilesError, "foreign-files", name):
         replace_with(tmp_path / "out", "third")
     assert (tmp_path / "out" / name).read_text() == "mine"
 

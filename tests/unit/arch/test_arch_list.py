@@ -116,10 +116,10 @@ def test_ptx_choice(choice, expected):
     assert str(read("8.0 8.6+PTX 9.0a", ptx=choice)) == expected
 
 
-def test_nvcc_overrules_the_tables():
+def test_nvcc_overrules_the_tables(refused):
     assert str(read("14.0a", nvcc_archs=[Arch(14, 0)])) == "14.0a"
     assert str(read("14.0", Release(14, 0))) == "14.0"
-    with pytest.raises(ArchError, match=r"9\.0"):
+    with refused(ArchError, "arch-unsupported", "9.0"):
         read("9.0", nvcc_archs=[Arch(8, 0)])
 
 

@@ -41,7 +41,7 @@ def test_common_errors_come_with_their_cure(message, cure):
 
 def test_a_setup_script_that_fails_is_told_by_its_last_exception():
     error = script_error(["Traceback:", "  x", "ModuleNotFoundError: No module named 'psutil'", ""])
-    assert "No module named 'psutil'" in error.message
+    assert error.code == "script-failed" and "No module named 'psutil'" in error.message
     assert "build-requires" in error.advice
 
 
@@ -58,7 +58,7 @@ def test_a_source_that_an_sdist_lacks_is_named(tmp_path, line):
     lines = [line.format(tmp_path), "RuntimeError: Error compiling objects for extension"]
     error = script_error(lines, str(tmp_path))
     assert error.code == "missing-source"
-    assert "needs src/k.cu," in error.message and "git+URL" in error.advice
+    assert " src/k.cu" in error.message and "git+URL" in error.advice
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Which cells are joined, and which torches the result admits."""
 
 import random
+import re
 
 import pytest
 
@@ -47,8 +48,8 @@ def test_a_list_that_depends_on_cuda_is_one_set(tmp_path):
     assert [(name, len(labels)) for name, (_, labels) in found.items()] == [("combined-py3.11", 2)]
 
 
-def test_a_project_without_torch_is_refused_before_it_is_built(tmp_path):
-    with pytest.raises(ConfigError, match="nothing to choose by"):
+def test_a_project_without_torch_is_refused_before_it_is_built(tmp_path, refused):
+    with refused(ConfigError, "not-combinable", "torch", "`combine`", re.compile(r"^cu\d+")):
         planned(tmp_path, f'torch-abi = "none"\n{TARGETS}')
 
 

@@ -94,7 +94,7 @@ def test_config_settings_beat_variables_which_beat_the_file(parent):
     assert companion.origins["archs"] == "TVM_FFI_CUDA_ARCH_LIST"
 
 
-def test_a_misspelt_key_is_refused_as_any_other_is(tmp_path):
+def test_a_misspelt_key_is_refused_as_any_other_is(tmp_path, refused):
     (tmp_path / "kernelwright.toml").write_text('kernel-cache = { spec = "a" }')
-    with pytest.raises(InputError, match="Did you mean 'specs'"):
+    with refused(InputError, "unknown-setting", "'spec'", "'specs'"):
         load_config(tmp_path)

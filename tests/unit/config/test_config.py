@@ -77,9 +77,9 @@ def test_each_kind_of_mistake_has_its_code(read, text, code):
     assert refusal.value.code == code
 
 
-def test_settings_in_both_files_are_refused(read):
+def test_settings_in_both_files_are_refused(read, refused):
     read(SAMPLE)
-    with pytest.raises(InputError, match="Keep one of the two"):
+    with refused(InputError, "conflicting-settings", "kernelwright.toml", "pyproject.toml"):
         read("[tool.kernelwright]", "pyproject.toml")
 
 
@@ -101,27 +101,31 @@ def test_usual_spellings_are_understood(read, text, key, value):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "facts"),
     [
-        ("python = [3.10]", "TOML reads 3.10 as 3.1"),
-        ('python = ["3.8"]', "too old"),
-        ("python = []", "python is empty"),
-        ('build_requires = ["x"]', "Did you mean 'build-requires'"),
-        ("targets = [{}]", r"targets\[0\] is empty"),
-        ('targets = [{ cuda = "13.0", torhc = "2.11" }]', "Did you mean 'torch'"),
-        ('targets = [{ torch-index = "a", torch-wheel = "b" }]', "both"),
-        ('system = "true"', "without quotes"),
-        ('backends = ["rocm"]', "no ROCm cells"),
-        ('env-prefix = "my-pkg"', "MYPKG"),
-        ('env = { CUDA_HOME = "/x" }', "each cell sets CUDA_HOME itself"),
-        ('[archs]\n"My Set" = "8.0"', "can't name an arch set"),
-        ('[archs]\ndefault = "8.0"\npython = ["3.12"]', "must stand above"),
-        ("python = ", "not valid TOML"),
-        (b"# \xe9", "not UTF-8"),
+        ("python = [3.10]", "bad-setting", ["python[0]", "3.10"]),
+        ('python = ["3.8"]', "unsupported-python", ["3.8"]),
+        ("python = []", "empty-setting", ["python"]),
+        ('build_requires = ["x"]', "unknown-setting", ["'build-requires'"]),
+        ("targets = [{}]", "empty-setting", ["targets[0]"]),
+        ('targets = [{ cuda = "13.0", torhc = "2.11" }]', "unknown-setting", ["'torch'"]),
+        (
+            'targets = [{ torch-index = "a", torch-wheel = "b" }]',
+            "conflicting-settings",
+            ["torch-index", "torch-wheel"],
+        ),
+        ('system = "true"', "bad-setting", ["system", "'true'", "quotes"]),
+        ('backends = ["rocm"]', "no-rocm-cells", ["backends"]),
+        ('env-prefix = "my-pkg"', "bad-setting", ["env-prefix", "MYPKG"]),
+        ('env = { CUDA_HOME = "/x" }', "reserved-variable", ["CUDA_HOME"]),
+        ('[archs]\n"My Set" = "8.0"', "bad-set-name", ["'My Set'"]),
+        ('[archs]\ndefault = "8.0"\npython = ["3.12"]', "misplaced-setting", ["'python'"]),
+        ("python = ", "bad-toml", ["TOML"]),
+        (b"# \xe9", "bad-toml", ["UTF-8"]),
     ],
 )
-def test_a_wrong_setting_is_named_with_its_file(read, text, message):
-    with pytest.raises(InputError, match=message) as refusal:
+def test_a_wrong_setting_is_named_with_its_file(read, text, code, facts, refused):
+    with refused(InputError, code, *facts) as refusal:
         read(text)
     assert "kernelwright.toml" in refusal.value.message
 

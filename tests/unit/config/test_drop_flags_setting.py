@@ -10,7 +10,7 @@ def test_flags_are_kept_as_written(tmp_path):
 
 
 @pytest.mark.parametrize("value", ['"lineinfo"', '"-g -G"', '["-"]', "3"])
-def test_anything_but_single_flags_is_refused(tmp_path, value):
+def test_anything_but_single_flags_is_refused(tmp_path, value, refused):
     (tmp_path / "kernelwright.toml").write_text(f"drop-flags = {value}")
-    with pytest.raises(ConfigError, match="drop-flags"):
+    with refused(ConfigError, "bad-setting", "drop-flags"):
         load_config(tmp_path)

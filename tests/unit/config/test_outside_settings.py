@@ -62,17 +62,21 @@ def test_repeated_assignments_together_replace_the_projects_list(tmp_path):
     assert (config.copy, config.config_settings) == (("a", "b"), {"k": ["a", "b"]})
 
 
-def test_a_list_and_a_named_list_of_archs_are_not_mixed():
-    with pytest.raises(InputError, match="--set archs"):
+def test_a_list_and_a_named_list_of_archs_are_not_mixed(refused):
+    with refused(InputError, "conflicting-settings", "--set archs"):
         read_outside(None, ["archs=8.0", "archs.hopper=9.0a"])
 
 
 @pytest.mark.parametrize(
-    ("assignment", "said"),
-    [("strip", "not KEY=VALUE"), ("stripp=1", "strip"), ("strip=maybe", "--set strip")],
+    ("assignment", "code", "fact"),
+    [
+        ("strip", "bad-assignment", "'strip'"),
+        ("stripp=1", "unknown-setting", "'strip'"),
+        ("strip=maybe", "bad-setting", "--set strip"),
+    ],
 )
-def test_a_wrong_assignment_is_named(assignment, said):
-    with pytest.raises(InputError, match=said):
+def test_a_wrong_assignment_is_named(assignment, code, fact, refused):
+    with refused(InputError, code, fact):
         read_outside(None, [assignment])
 
 

@@ -2,6 +2,7 @@
 
 import platform
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -68,10 +69,6 @@ def select(extension, request="9.0", backend="cuda", cuda=(13, 0), duties=None, 
     context = context_for(request, backend, cuda)._replace(duties=duties or Duties())
     selector = Selector(context, Switches(Environment(variables), "P"), print)
     return selector.library(extension.group(), extension.library(backend, "P"))
-
-
-def failing_with(code):
-    return pytest.raises(KernelwrightError, check=lambda error: error.code == code)
 
 
 def names(library):
@@ -171,18 +168,18 @@ def test_a_feature_adds_its_arch_only_where_it_is_targeted_and_possible(
         assert str(library.options_of(Path.cwd() / "w.cu").archs or request_) == built
 
 
-def test_a_feature_goes_with_its_device_code_and_takes_inner_features_along():
+def test_a_feature_goes_with_its_device_code_and_takes_inner_features_along(refused):
     inner = Feature("inner", "b.cpp")
     outer = Feature("outer", ["a.cpp", Sources("w.cu", archs=">=8.0"), inner], default=False)
     extension = CUDAExtension("m", ["k.cu", outer])
     assert names(select(extension)) == ["k.cu"]
     assert names(select(extension, P_ENABLE_OUTER="On")) == ["a.cpp", "b.cpp", "k.cu", "w.cu"]
-    with failing_with("feature-unavailable"):
+    with refused(KernelwrightError, "feature-unavailable"):
         select(extension, "7.5", P_ENABLE_OUTER="1")
     assert select(extension, backend="cpu", duties=TO_SHIP, P_ENABLE_OUTER="1") is None
 
 
-def test_cutlass_is_taken_from_the_first_place_that_has_it():
+def test_cutlass_is_taken_from_the_first_place_that_has_it(refused):
     places = ["site/tilelang/3rdparty/cutlass", "site/flashinfer/data/cutlass", "site/torch"]
     extension = CUDAExtension("m", "k.cu", dependencies=[CUTLASS.at("mine")])
     for place in [*places, "site/cutlass_library/source", "mine"]:
@@ -191,55 +188,66 @@ def test_cutlass_is_taken_from_the_first_place_that_has_it():
     for named in ("site/torch", "site/torch/include"):
         library = select(extension, P_CUTLASS_PATH=named)
         assert library.include_dirs == [Path.cwd() / "site/torch/include"]
-    with failing_with("missing-dependency"):
+    with refused(KernelwrightError, "missing-dependency"):
         select(extension, P_CUTLASS_PATH="site")
 
 
-def test_the_parts_of_cutlass_never_come_from_another_copy():
+def test_the_parts_of_cutlass_never_come_from_another_copy(refused):
     touch(f"site/torch/{CUTLASS.marker}", f"site/flashinfer/data/cutlass/{CUTLASS_FMHA.marker}")
-    with pytest.raises(ToolchainError, match=r"cutlass_fmha was not found.*site-packages/torch"):
+    with refused(
+        ToolchainError, "missing-dependency", re.compile(r"cutlass_fmha .*site-packages/torch")
+    ):
         select(CUDAExtension("m", "k.cu", dependencies=[CUTLASS_FMHA]))
 
 
-def test_a_wrong_path_is_an_error_even_for_an_optional_feature():
+def test_a_wrong_path_is_an_error_even_for_an_optional_feature(refused):
     extension = CUDAExtension("m", ["k.cu", Feature("gemm", "w.cu", dependencies=[CUTLASS])])
     assert names(select(extension)) == ["k.cu"]
-    with failing_with("missing-dependency"):
+    with refused(KernelwrightError, "missing-dependency"):
         select(extension, P_CUTLASS_PATH="/nowhere")
 
 
-def test_a_circle_of_dependencies_is_refused():
+def test_a_circle_of_dependencies_is_refused(refused):
     first = Dependency("a", "a.cpp", ".", needs=[Dependency("b", "", needs=[Dependency("a", "")])])
-    with pytest.raises(InputError, match="a -> b -> a"):
+    with refused(InputError, "circular-dependency", "a -> b -> a"):
         select(CUDAExtension("m", "k.cu", dependencies=[first]))
 
 
 @pytest.mark.parametrize(
-    ("declare", "message"),
+    ("declare", "code", "fact"),
     [
-        (lambda: CUDAExtension("my-pkg._C", "k.cu"), "not the name of a module"),
-        (lambda: CUDAExtension("m", "src/*.cu"), "Error code: missing-source"),
-        (lambda: CUDAExtension("m", ["k.cu", "k.h"]), "k.h is not a source"),
-        (lambda: CUDAExtension("m", [["k.cu"]]), "is not a path"),
-        (lambda: CUDAExtension("m", []), "has no sources"),
-        (lambda: CUDAExtension("m", "k.cu", backend="cuda"), "Did you mean 'backends'"),
-        (lambda: CUDAExtension("m", "k.cu", backends="hip"), "can't be 'hip'"),
-        (lambda: CUDAExtension("m", "k.cu", platforms="x86-64"), "x86_64"),
-        (lambda: CUDAExtension("m", "k.cu", cxx_std=21), "14, 17, 20 or 23"),
-        (lambda: CUDAExtension("m", "k.cu", stable_abi=2.10), "Write it as a string"),
-        (lambda: CUDAExtension("m", "k.cu", dependencies=["cutlass"]), "is not a Dependency"),
-        (lambda: CUDAExtension("m", "k.cu", extra_compile_args={"nvvc": []}), "'nvcc'"),
-        (lambda: CUDAExtension("m", Sources("k.cu", archs="hopper")), "is not an arch"),
-        (lambda: CUDAExtension("m", Sources("k.cu", archs=9.0)), "must be a string"),
-        (lambda: CUDAExtension("m", Sources("k.cu", flags="-O2 -g")), "must be in a list"),
-        (lambda: CUDAExtension("m", Feature("a b", "k.cu")), "can't name a feature"),
-        (lambda: SharedLibrary("m", "k.cu", stable_abi="2.10"), "does without torch"),
-        (lambda: MakeLibrary("m", "."), "has no Makefile"),
+        (lambda: CUDAExtension("my-pkg._C", "k.cu"), "bad-extension", "'my-pkg._C'"),
+        (lambda: CUDAExtension("m", "src/*.cu"), "missing-source", "src/*.cu"),
+        (lambda: CUDAExtension("m", ["k.cu", "k.h"]), "not-a-source", "k.h"),
+        (lambda: CUDAExtension("m", [["k.cu"]]), "bad-extension", "['k.cu']"),
+        (lambda: CUDAExtension("m", []), "no-sources", " m "),
+        (lambda: CUDAExtension("m", "k.cu", backend="cuda"), "bad-extension", "'backends'"),
+        (lambda: CUDAExtension("m", "k.cu", backends="hip"), "bad-extension", "'hip'"),
+        (lambda: CUDAExtension("m", "k.cu", platforms="x86-64"), "bad-extension", "x86_64"),
+        (lambda: CUDAExtension("m", "k.cu", cxx_std=21), "bad-setting", "14, 17, 20 or 23"),
+        (lambda: CUDAExtension("m", "k.cu", stable_abi=2.10), "bad-extension", "stable_abi=2.1 "),
+        (
+            lambda: CUDAExtension("m", "k.cu", dependencies=["cutlass"]),
+            "bad-extension",
+            "'cutlass'",
+        ),
+        (
+            lambda: CUDAExtension("m", "k.cu", extra_compile_args={"nvvc": []}),
+            "bad-extension",
+            "'nvcc'",
+        ),
+        (lambda: CUDAExtension("m", Sources("k.cu", archs="hopper")), "bad-archs", "'hopper'"),
+        (lambda: CUDAExtension("m", Sources("k.cu", archs=9.0)), "bad-extension", "9.0"),
+        (lambda: CUDAExtension("m", Sources("k.cu", flags="-O2 -g")), "bad-extension", "'-O2 -g'"),
+        (lambda: CUDAExtension("m", Feature("a b", "k.cu")), "bad-extension", "'a b'"),
+        (lambda: SharedLibrary("m", "k.cu", stable_abi="2.10"), "bad-extension", "stable_abi."),
+        (lambda: MakeLibrary("m", "."), "no-makefile", "Makefile"),
     ],
 )
-def test_a_wrong_declaration_ends_setup_py_with_a_message(declare, message):
-    with pytest.raises(SystemExit, match=message):
+def test_a_wrong_declaration_ends_setup_py_with_a_message(declare, code, fact):
+    with pytest.raises(SystemExit) as caught:
         declare()
+    assert str(caught.value).endswith(f"Error code: {code}") and fact in str(caught.value)
 
 
 @pytest.mark.parametrize(("torch", "flag"), [("2.11.0", "-std=c++17"), ("2.14.0", "-std=c++20")])
@@ -259,9 +267,9 @@ def test_the_standard_comes_from_torch(torch, flag):
         ({"rdc": True}, "rdc-unsupported"),
     ],
 )
-def test_what_cannot_compile_is_explained_first(keywords, code):
+def test_what_cannot_compile_is_explained_first(keywords, code, refused):
     parts = ["k.cu", Feature("fast", "w.cu", adds_archs="9.0a")]
-    with failing_with(code):
+    with refused(KernelwrightError, code):
         commands(CUDAExtension("m", parts, **keywords), "2.14.0")
 
 
@@ -271,12 +279,12 @@ def test_flags_that_merely_spell_arch_leave_the_archs_alone():
     assert "-gencode=arch=compute_90,code=sm_90" in device
 
 
-def test_nvccs_flags_are_translated_for_hipcc_or_refused_by_name():
+def test_nvccs_flags_are_translated_for_hipcc_or_refused_by_name(refused):
     flags = ["--use_fast_math", "-O3", "-D", "A=1", "-Xcompiler", "-Wall,-fopenmp", "-t4"]
     assert hipify.hipcc_flags(flags, "m") == ["-ffast-math", "-O3", "-DA=1", "-Wall", "-fopenmp"]
-    with pytest.raises(InputError, match="-Xptxas -v"):
+    with refused(InputError, "no-hipcc-flag", "-Xptxas -v"):
         hipify.hipcc_flags(["-Xptxas", "-v"], "m")
-    with failing_with("own-arch-flags"):
+    with refused(KernelwrightError, "own-arch-flags"):
         hipify.check_flags(["--offload-arch=gfx90a"], "m")
 
 
@@ -288,19 +296,19 @@ def test_the_backend_can_be_asked_for(variables, backend):
     assert asked_backend(Switches(Environment(variables), "P")) == backend
 
 
-def test_two_requests_for_a_backend_must_agree():
-    with pytest.raises(InputError, match="contradicts P_BUILD_CUDA"):
+def test_two_requests_for_a_backend_must_agree(refused):
+    with refused(InputError, "conflicting-settings", "P_BACKEND", "P_BUILD_CUDA"):
         asked_backend(Switches(Environment({"P_BACKEND": "cpu", "P_BUILD_CUDA": "1"}), "P"))
 
 
-def test_rocm_is_found_in_its_wheel_or_every_place_is_listed(tmp_path, monkeypatch):
+def test_rocm_is_found_in_its_wheel_or_every_place_is_listed(tmp_path, monkeypatch, refused):
     monkeypatch.setattr(rocm, "USUAL_HOME", tmp_path / "opt/rocm")
     monkeypatch.setattr(rocm, "SYSTEM_HOME", tmp_path / "usr")
     sdk = tmp_path / "_rocm_sdk_core"
     touch(sdk / "bin/hipcc")
     (sdk / "bin/hipcc").chmod(0o755)
-    places = r"(?s)ROCM_HOME.*_rocm_sdk_core \(pip\): it has no libamdhip64.*opt/rocm.*usr"
-    with pytest.raises(ToolchainError, match=places):
+    places = re.compile(r"(?s)ROCM_HOME.*_rocm_sdk_core \(pip\).*libamdhip64.*opt/rocm.*usr")
+    with refused(ToolchainError, "no-toolkit", places):
         rocm.find_rocm(Environment({}), None, [tmp_path])
     version = "#define HIP_VERSION_MAJOR 7\n#define HIP_VERSION_MINOR 1\n"
     touch(sdk / "lib/libamdhip64.so.7", sdk / "include/hip/hip_version.h", text=version)
@@ -325,7 +333,7 @@ def test_an_aarch64_host_takes_the_sbsa_layout(tmp_path, monkeypatch):
     ],
 )
 def test_only_optional_device_code_does_without_a_toolkit(
-    monkeypatch, sources, variables, falls_back
+    monkeypatch, sources, variables, falls_back, refused
 ):
     def without_toolkit(backend, *_, **__):
         if backend == "cuda":
@@ -338,5 +346,5 @@ def test_only_optional_device_code_does_without_a_toolkit(
     if falls_back:
         assert compilers_for(*arguments) == "cpu"
     else:
-        with failing_with("no-toolkit"):
+        with refused(KernelwrightError, "no-toolkit"):
             compilers_for(*arguments)

@@ -1,9 +1,9 @@
 """test-gpu with a pretend GPU and torch, and real wheels and pytest."""
 
-import contextlib
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -96,41 +96,34 @@ def gate(project, said):
     return call
 
 
-@contextlib.contextmanager
-def failing(code):
-    with pytest.raises(KernelwrightError) as caught:
-        yield caught
-    assert caught.value.code == code
-
-
-def test_no_gpu_skips_before_looking_for_wheels(gate, project, monkeypatch, said):
+def test_no_gpu_skips_before_looking_for_wheels(gate, project, monkeypatch, said, refused):
     monkeypatch.setattr(run_suites, "find_gpus", lambda env: Gpus([], None, "no driver"))
-    with failing("no-gpu"):
+    with refused(KernelwrightError, "no-gpu"):
         gate()
     assert main(["test-gpu", "--project", str(project)]) == 0
     assert said == ["Skipped: no GPU: no driver."]
 
 
-def test_missing_and_damaged_wheels_are_named(gate, project):
-    with failing("no-wheels"):
+def test_missing_and_damaged_wheels_are_named(gate, project, refused):
+    with refused(KernelwrightError, "no-wheels"):
         gate()
     write(project, {"dist/demo-1-py3-none-any.whl": "cut short"})
-    with pytest.raises(InputError, match=r"any\.whl is not a usable wheel"):
+    with refused(InputError, "damaged-wheel", "any.whl"):
         gate()
 
 
-def test_fails_if_no_wheel_fits(gate, project):
+def test_fails_if_no_wheel_fits(gate, project, refused):
     make_wheel(project / "dist", archs="8.0")
-    with pytest.raises(KernelwrightError, match=r"H100.*\n.*has code for 8\.0"):
+    with refused(KernelwrightError, "no-wheel-fits", re.compile(r"H100.*\n.* 8\.0")):
         gate()
 
 
-def test_every_wheel_that_fits_is_tested_and_recorded(gate, project, said):
+def test_every_wheel_that_fits_is_tested_and_recorded(gate, project, said, refused):
     dist = project.parent / "elsewhere"
     make_wheel(dist, "bad", files={"demo.py": "ORIGIN = 'a broken wheel'"})
     good = make_wheel(dist, "good")
     make_wheel(dist, "old", archs="7.5")
-    with pytest.raises(KernelwrightError, match=r"1 of 2 wheels failed: demo-1.0\+bad"):
+    with refused(KernelwrightError, "tests-failed", "1 of 2", "demo-1.0+bad"):
         gate(folder=dist)
 
     assert [line.split(" demo")[0].strip() for line in said[-3:]] == ["FAILED", "passed", "not run"]
@@ -169,15 +162,15 @@ def publish(dist, wheel, sources):
 
 
 @pytest.mark.parametrize(("gpu", "folder"), [(True, "dist"), (False, "dist/cu130")])
-def test_a_wheel_that_is_not_current_is_never_passed(gate, project, tmp_path, gpu, folder):
+def test_a_wheel_that_is_not_current_is_never_passed(gate, project, tmp_path, gpu, folder, refused):
     dist = Dist(project / "dist", project)
     publish(dist, make_wheel(tmp_path), "first")
     dist.note_sources({".": "second"})
-    with failing("no-wheel-fits"):
+    with refused(KernelwrightError, "no-wheel-fits"):
         gate(gpu=gpu, folder=folder)
     dist.note_sources({".": "first"})
     dist.note_failure("cu130")
-    with failing("no-wheel-fits"):
+    with refused(KernelwrightError, "no-wheel-fits"):
         gate(gpu=gpu, folder=folder)
 
 
@@ -262,10 +255,10 @@ def test_it(): pass
     ],
     ids=["checkout", "unused", "skipped", "exited", "import error"],
 )
-def test_a_run_that_proves_nothing_fails(gate, project, said, test, problem):
+def test_a_run_that_proves_nothing_fails(gate, project, said, test, problem, refused):
     make_wheel(project / "dist")
     write(project, {"tests/test_it.py": test})
-    with failing("tests-failed"):
+    with refused(KernelwrightError, "tests-failed"):
         gate()
     assert problem in said[-1]
 
@@ -316,10 +309,10 @@ def test_without_a_gpu_every_wheel_runs_and_gpu_tests_are_counted(gate, project,
     ],
     ids=["failed", "unused", "empty"],
 )
-def test_without_a_gpu_a_wheel_can_fail(gate, project, said, test, problem):
+def test_without_a_gpu_a_wheel_can_fail(gate, project, said, test, problem, refused):
     make_wheel(project / "dist")
     write(project, {"tests/test_it.py": test})
-    with failing("tests-failed"):
+    with refused(KernelwrightError, "tests-failed"):
         gate(gpu=False)
     assert problem in said[-1]
 
@@ -327,10 +320,10 @@ def test_without_a_gpu_a_wheel_can_fail(gate, project, said, test, problem):
 @pytest.mark.parametrize(
     ("name", "gpu"), [("conftest.py", False), ("tests/test_it.py", False), ("conftest.py", True)]
 )
-def test_a_missing_test_dependency_is_named_with_its_setting(gate, project, name, gpu):
+def test_a_missing_test_dependency_is_named_with_its_setting(gate, project, name, gpu, refused):
     make_wheel(project / "dist")
     write(project, {name: "import demo, no_such_helper"})
-    with failing("missing-test-requirement") as caught:
+    with refused(KernelwrightError, "missing-test-requirement") as caught:
         gate(gpu=gpu)
     advice = caught.value.advice
     assert "no_such_helper" in advice and "test-requires" in advice and "mark" not in advice

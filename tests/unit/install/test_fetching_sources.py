@@ -65,7 +65,7 @@ def test_a_download_is_held_to_its_hash(shelf):
             server.shutdown()
 
 
-def test_a_git_url_with_a_ref_a_submodule_and_a_subdirectory(shelf, tmp_path):
+def test_a_git_url_with_a_ref_a_submodule_and_a_subdirectory(shelf, tmp_path, refused):
     git(tmp_path / "demo-1.0", "git init -q && git add . && git commit -qm inner")
     outer = tmp_path / "demo-2.0"
     git(outer, "git init -q && git submodule -q add ../demo-1.0 inner && git add .")
@@ -75,8 +75,8 @@ def test_a_git_url_with_a_ref_a_submodule_and_a_subdirectory(shelf, tmp_path):
     assert read(url) == "new\n"
     assert read(f"{url}@old/one").endswith("2.0")
     assert read(f"demo @ {url}#subdirectory=inner").endswith("1.0")
-    for ending, said in (("@absent", "absent"), ("#subdirectory=..", "no subdirectory")):
-        with pytest.raises(InputError, match=said):
+    for ending, fact in (("@absent", "absent"), ("#subdirectory=..", ".. ")):
+        with refused(InputError, "no-such-source", fact):
             read(url + ending)
 
 

@@ -65,24 +65,26 @@ def target(tmp_path, env):
     return find_target(None, env)
 
 
-def test_an_environment_without_torch_is_refused(tmp_path, env):
-    with pytest.raises(InputError) as raised:
+def test_an_environment_without_torch_is_refused(tmp_path, env, refused):
+    with refused(InputError, "no-torch"):
         find_target(tmp_path / "env/bin/python", env)
-    assert raised.value.code == "no-torch"
-    with pytest.raises(InputError, match="neither an environment nor an interpreter"):
+    with refused(InputError, "no-environment", str(tmp_path)):
         find_target(tmp_path, env)
 
 
-def test_the_cell_follows_the_torch_that_is_there(tmp_path, env, target):
+def test_the_cell_follows_the_torch_that_is_there(tmp_path, env, target, refused):
     (tmp_path / "setup.py").write_text("")
     project = Project.at(tmp_path)
     cell = cell_for(target, project, "8.6", env)
     assert (cell.torch.version, cell.cuda, str(cell.archs)) == (NIGHTLY, (12, 4), "8.6")
-    with pytest.raises(ArchError, match="No GPU is visible"):
+    with refused(ArchError, "no-gpu", "--archs"):
         cell_for(target, project, None, env)
-    for cuda, said in ((None, "without CUDA"), (Release(11, 8), "--system")):
+    for cuda, code, facts in (
+        (None, "wrong-torch-build", [NIGHTLY]),
+        (Release(11, 8), "no-toolkit", ["11.8", "--system"]),
+    ):
         other = dataclasses.replace(target, torch=dataclasses.replace(target.torch, cuda=cuda))
-        with pytest.raises(ToolchainError, match=said):
+        with refused(ToolchainError, code, *facts):
             cell_for(other, project, "8.6", env)
 
 
@@ -188,7 +190,7 @@ def test_torchvision_is_the_build_for_this_torch_and_no_token_stays(
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
-def test_a_swap_that_ends_at_any_move_is_undone(tmp_path, monkeypatch, is_killed):
+def test_a_swap_that_ends_at_any_move_is_undone(tmp_path, monkeypatch, is_killed, refused):
     site, real_move = tmp_path / "site", shutil.move
     old = [site / name for name in ("a/x.py", "b", "c/deep/y.py", "a-1.dist-info/RECORD")]
     places = [site / name for name in ("a/x.py", "b/z.py", "c", "../bin/a", "a-2.dist-info/RECORD")]
@@ -216,7 +218,7 @@ def test_a_swap_that_ends_at_any_move_is_undone(tmp_path, monkeypatch, is_killed
 
     for limit in range(len(old) + len(places)):
         if not is_killed:
-            with pytest.raises(ProvisionError, match="No space left"):
+            with refused(ProvisionError, "cannot-write", "No space left"):
                 swap_until(limit)
         elif child := os.fork():
             assert os.waitpid(child, 0)[1] == 0

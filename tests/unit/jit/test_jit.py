@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -38,7 +39,7 @@ def stamp(archs="9.0", **facts):
     return {**plain, "tvm_ffi": "", **stamp_facts(ArchSet.from_canonical(archs)), **facts}
 
 
-def test_a_family_names_each_member_once(kernels):
+def test_a_family_names_each_member_once(kernels, refused):
     parameters = {"T": ["half", "a::b<1, 2>", "a::b<12>"], "CAUSAL": [True, False]}
     family = kernels.family(
         "k", "k.cu", parameters=parameters, where=lambda T, CAUSAL: CAUSAL or T == "half"
@@ -48,36 +49,34 @@ def test_a_family_names_each_member_once(kernels):
     assert len(set(names)) == 4
     assert family(T="half", CAUSAL=True) is next(iter(kernels))
     assert family(T="float", CAUSAL=False).macros == {"T": "float", "CAUSAL": "false"}
-    with pytest.raises(InputError, match="takes T, CAUSAL, but got T"):
+    with refused(InputError, "bad-kernel", re.compile(r"T, CAUSAL\b.* T\b")):
         family(T="half")
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "words"),
+    ("name", "options", "fact"),
     [
-        ("a-b", {}, "can't be called 'a-b'"),
-        ("k", {"binding": "pybind"}, "Did you mean 'pybind11'"),
-        ("k", {"nvcc_flag": []}, "Did you mean 'nvcc_flags'"),
-        ("k", {"cxx_flags": "-O2"}, "must be in a list"),
-        ("k", {"texts": {"../x.cu": ""}}, "not a plain file name"),
-        ("k", {"stable_abi": 2.10}, "Write it as a string"),
-        ("k", {"torch": False}, "need torch=True"),
+        ("a-b", {}, "'a-b'"),
+        ("k", {"binding": "pybind"}, "'pybind11'"),
+        ("k", {"nvcc_flag": []}, "'nvcc_flags'"),
+        ("k", {"cxx_flags": "-O2"}, "'-O2'"),
+        ("k", {"texts": {"../x.cu": ""}}, "'../x.cu'"),
+        ("k", {"stable_abi": 2.10}, "stable_abi=2.1 "),
+        ("k", {"torch": False}, "torch=True"),
     ],
 )
-def test_a_wrong_declaration_is_refused(kernels, name, options, words):
-    with pytest.raises(InputError, match=words) as raised:
+def test_a_wrong_declaration_is_refused(kernels, name, options, fact, refused):
+    with refused(InputError, "bad-kernel", fact):
         kernels.add(name, "k.cu", **options)
-    assert raised.value.code == "bad-kernel"
 
 
-def test_what_torch_takes_and_we_do_not_is_refused_by_name():
-    with pytest.raises(InputError, match="is_standalone is not supported"):
+def test_what_torch_takes_and_we_do_not_is_refused_by_name(refused):
+    with refused(InputError, "bad-kernel", "is_standalone"):
         load("k", "k.cpp", is_standalone=True)
-    with pytest.raises(InputError, match="not the name of a C"):
+    with refused(InputError, "bad-kernel", "functions", "evil"):
         load_inline("k", "", functions=['f"); evil("'])
-    with pytest.raises(InputError) as raised:
+    with refused(InputError, "missing-source", "k.cpp"):
         load("k", "/nowhere/k.cpp")
-    assert raised.value.code == "missing-source"
 
 
 @pytest.mark.parametrize(

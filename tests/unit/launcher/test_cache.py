@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import re
 import tarfile
 
 import pytest
@@ -54,7 +55,8 @@ def test_an_import_takes_sound_entries_and_nothing_else(store, tmp_path, monkeyp
         tar.add(store.path_of(KEYS[1]), KEYS[1])
     monkeypatch.setenv("KERNELWRIGHT_CACHE_DIR", str(tmp_path / "other"))
     assert main(["cache", "import", str(archive)]) == 2
-    assert "Imported 3 entries. Left out 2" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Error code: damaged-export" in said and re.search(r" 3 .* 2 ", said)
     assert Store(tmp_path / "other").get(KEYS[0]) == store.get(KEYS[0])
     assert not list(tmp_path.rglob("escaped"))
 

@@ -1,5 +1,6 @@
 import json
 import random
+import re
 
 import pytest
 from packaging.version import Version
@@ -78,25 +79,25 @@ def test_exclude_and_include(plan):
     assert ids(plan(settings)) == ["cu130-torch2.11-py3.12-default", "cu128-torch2.10-py3.13-sm70"]
 
 
-def test_a_cell_that_cannot_be_built_is_dropped_with_the_reason(plan):
+def test_a_cell_that_cannot_be_built_is_dropped_with_the_reason(plan, refused):
     matrix = plan(TWO_BY_TWO + 'archs = "7.0"', OURS + STABLE)
     assert ids(matrix) == ["cu128-sm70"]
     assert "CUDA 13.0 can't build 7.0" in matrix.dropped[0].reason
-    with pytest.raises(InputError, match=r"is built for CUDA 13\.0, not 12\.8"):
+    with refused(InputError, "no-cells", re.compile(r"CUDA 13\.0\b.* 12\.8")):
         require_cells(plan('targets = [{ cuda = "12.8", torch = "2.11.0+cu130" }]'))
 
 
 @pytest.mark.parametrize(
-    ("settings", "choices", "message"),
+    ("settings", "choices", "code", "fact"),
     [
-        ('archs = "8.0 sm_9O"', {}, "kernelwright.toml: archs: 'sm_9O' is not a CUDA arch"),
-        ('archs = { a-b = "8.0", a_b = "9.0" }', {}, "would both be labelled"),
-        ('targets = [{ torch = "2.9.0" }, { torch = "2.9.1" }]', {}, "would both be called"),
-        ("", {"cells": ["cu13"]}, "There is no cell 'cu13'"),
+        ('archs = "8.0 sm_9O"', {}, "bad-archs", "kernelwright.toml: archs: 'sm_9O'"),
+        ('archs = { a-b = "8.0", a_b = "9.0" }', {}, "same-label", "a_b"),
+        ('targets = [{ torch = "2.9.0" }, { torch = "2.9.1" }]', {}, "same-cell-name", "2.9.1"),
+        ("", {"cells": ["cu13"]}, "unknown-cell", "'cu13'"),
     ],
 )
-def test_a_matrix_that_makes_no_sense_is_refused(plan, settings, choices, message):
-    with pytest.raises(InputError, match=message):
+def test_a_matrix_that_makes_no_sense_is_refused(plan, settings, choices, code, fact, refused):
+    with refused(InputError, code, fact):
         plan(settings, **choices)
 
 

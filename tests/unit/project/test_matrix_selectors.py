@@ -1,5 +1,7 @@
 """Entries of `exclude` and `include` that name what the matrix doesn't have."""
 
+import re
+
 import pytest
 
 from kernelwright.environment import Environment
@@ -40,14 +42,15 @@ def cells(tmp_path):
         ('torch-wheel = "torch.whl"', "Remove that key"),
     ],
 )
-def test_a_value_that_no_cell_has_is_refused(cells, entry, advice):
-    with pytest.raises(InputError, match=rf"exclude\[0\]\.{entry.split()[0]}: .*\n{advice}"):
+def test_a_value_that_no_cell_has_is_refused(cells, entry, advice, refused):
+    named = re.compile(rf"exclude\[0\]\.{entry.split()[0]}: .*\n{advice}")
+    with refused(InputError, "unmatched-selector", named):
         cells(f"{MATRIX}exclude = [{{ {entry} }}]")
 
 
 @pytest.mark.parametrize("key", ["include", "exclude"])
-def test_a_misspelt_set_is_refused_where_none_is_configured(cells, key):
-    with pytest.raises(InputError, match="Did you mean 'hopper'"):
+def test_a_misspelt_set_is_refused_where_none_is_configured(cells, key, refused):
+    with refused(InputError, "bad-archs", "'hoper'", "'hopper'"):
         cells(f'{key} = [{{ archs = "hoper" }}]')
 
 

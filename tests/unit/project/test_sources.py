@@ -26,13 +26,13 @@ def test_leftovers_of_builds_are_never_sources(root):
     assert read(root).files == (".gitignore", "ignored/a.h", "k.cu", "setup.py")
 
 
-def test_what_git_ignores_is_listed_apart_unless_copy_names_it(root):
+def test_what_git_ignores_is_listed_apart_unless_copy_names_it(root, refused):
     subprocess.run(["git", "init", "-q"], cwd=root, check=True)
     assert read(root).files == (".gitignore", "k.cu", "setup.py")
     assert read(root).ignored == ("build/k.o", "ignored/a.h")
     assert "ignored/a.h" in read(root, "ignored").files
     for pattern in ("../p", "absent"):
-        with pytest.raises(ConfigError, match=pattern):
+        with refused(ConfigError, "bad-copy-pattern", repr(pattern)):
             read(root, pattern)
 
 

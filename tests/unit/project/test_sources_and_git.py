@@ -1,6 +1,7 @@
 """A checkout gives the same sources whoever owns it, and no failure of git goes unseen."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -71,29 +72,29 @@ def test_another_owner_changes_nothing(root, env, tmp_path, how, inner):
 
 
 @needs_root
-def test_a_strangers_repository_above_the_project_is_not_trusted(root, env):
+def test_a_strangers_repository_above_the_project_is_not_trusted(root, env, refused):
     give_away(root / ".git")
-    with pytest.raises(CommandError, match=r"safe\.directory"):
+    with refused(CommandError, "git-failed", "safe.directory"):
         read(root / "sub", env)
 
 
 @pytest.mark.parametrize("damaged", [".git/index", ".git/HEAD", ".git/config", "vendor/.git/index"])
-def test_a_damaged_checkout_is_an_error(root, env, damaged):
+def test_a_damaged_checkout_is_an_error(root, env, damaged, refused):
     (root / damaged).write_text("[damaged")
-    with pytest.raises(CommandError, match="fatal"):
+    with refused(CommandError, "git-failed", "fatal"):
         read(root, env)
 
 
-def test_a_worktree_without_its_repository_is_an_error(root, env):
+def test_a_worktree_without_its_repository_is_an_error(root, env, refused):
     shutil.rmtree(root / ".git")
     (root / ".git").write_text("gitdir: /not/mounted\n")
-    with pytest.raises(CommandError, match="/not/mounted"):
+    with refused(CommandError, "git-failed", "/not/mounted"):
         read(root, env)
 
 
-def test_git_is_needed_for_a_checkout_only(root, env):
+def test_git_is_needed_for_a_checkout_only(root, env, refused):
     bare = Environment({**env.variables, "PATH": "/nonexistent"})
-    with pytest.raises(CommandError, match="Install git"):
+    with refused(CommandError, "cannot-start", re.compile(r"\bgit\b"), ".git"):
         read(root, bare)
     shutil.rmtree(root / ".git")
     assert "setup.py" in read(root, bare).files

@@ -98,9 +98,9 @@ def install(channel, tmp_path):
 
 
 @pytest.mark.parametrize("stage", ["everything", ARCHIVE])
-def test_a_silent_mirror_is_named(channel, install, stage):
+def test_a_silent_mirror_is_named(channel, install, stage, refused):
     channel.hangs_on = stage
-    with pytest.raises(ProvisionError, match=rf"{channel.server_port}/forge timed out") as raised:
+    with refused(ProvisionError, "download-stalled", f"{channel.server_port}/forge") as raised:
         install(timeout="2")
     assert "secret" not in str(raised.value)
 
@@ -111,8 +111,8 @@ def test_a_slow_download_may_outlast_the_timeout(channel, install, stage):
     assert install(timeout="3") == "tool"
 
 
-def test_a_wrong_timeout_is_refused(install):
-    with pytest.raises(InputError, match="KERNELWRIGHT_CONDA_TIMEOUT"):
+def test_a_wrong_timeout_is_refused(install, refused):
+    with refused(InputError, "bad-variable", "KERNELWRIGHT_CONDA_TIMEOUT"):
         install(timeout="soon")
 
 
@@ -132,9 +132,9 @@ def test_nothing_is_chosen_that_only_a_newer_machine_runs(channel, install, need
         install()
 
 
-def test_a_machine_with_an_older_glibc_is_told_so(install, monkeypatch):
+def test_a_machine_with_an_older_glibc_is_told_so(install, monkeypatch, refused):
     monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", "2.17"))
-    with pytest.raises(ProvisionError, match=r"glibc 2\.28 or newer.*glibc 2\.17"):
+    with refused(ProvisionError, "unsupported-machine", "glibc 2.28", "glibc 2.17"):
         install()
 
 

@@ -20,18 +20,18 @@ def test_it_reads_what_it_wrote(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
+    ("old", "new", "code", "fact"),
     [
-        ("format = 1", "format = 2", "newer kernelwright"),
-        ('"torch"', '"--index-url"', "not a name"),
-        ("gcc-12/old", "gcc-12/../old", "not a name"),
-        ("a" * 64, "a" * 63, "not a SHA-256"),
-        ("[python]", "[other]", "'python' is missing"),
+        ("format = 1", "format = 2", "newer-format", LOCK_NAME),
+        ('"torch"', '"--index-url"', "bad-lock-file", "--index-url"),
+        ("gcc-12/old", "gcc-12/../old", "bad-lock-file", "'..'"),
+        ("a" * 64, "a" * 63, "bad-lock-file", "SHA-256"),
+        ("[python]", "[other]", "bad-lock-file", "'python'"),
     ],
 )
-def test_damage_is_named(tmp_path, old, new, message):
+def test_damage_is_named(tmp_path, old, new, code, fact, refused):
     (tmp_path / LOCK_NAME).write_text(LOCK.text().replace(old, new))
-    with pytest.raises(ConfigError, match=message):
+    with refused(ConfigError, code, fact):
         read_lock(tmp_path)
 
 

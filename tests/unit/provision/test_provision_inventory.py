@@ -49,10 +49,10 @@ def test_a_lost_folder_is_named_but_byte_code_may_go(slot):
     assert "again, as include/a.h has gone" in said[0]
 
 
-def test_a_users_folder_is_refused_every_time(slot):
+def test_a_users_folder_is_refused_every_time(slot, refused):
     write_atomically(slot.folder / "thesis.tex", "mine")
     for _ in range(2):
-        with pytest.raises(InputError, match=r"thesis\.tex"):
+        with refused(InputError, "foreign-files", "thesis.tex"):
             slot.ensure(pytest.fail)
     assert (slot.folder / "thesis.tex").read_text() == "mine"
 

@@ -104,10 +104,10 @@ def test_only_an_interpreter_that_can_build_is_used(tmp_path, implementation, ab
     assert found == (program if usable else None)
 
 
-def test_system_mode_needs_a_cuda_torch(tmp_path, monkeypatch):
+def test_system_mode_needs_a_cuda_torch(tmp_path, monkeypatch, refused):
     monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
     write_atomically(tmp_path / "torch/version.py", "__version__ = '2.11.0+cpu'")
-    with pytest.raises(ToolchainError, match="has no CUDA"):
+    with refused(ToolchainError, "no-torch", "2.11.0+cpu"):
         current_python_env(Environment({}))
     write_atomically(tmp_path / "torch/version.py", "__version__ = '2.11.0'\ncuda = '13.0'")
     assert current_python_env(Environment({})).site_dirs[0] == tmp_path

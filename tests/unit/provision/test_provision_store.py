@@ -33,12 +33,12 @@ def test_what_a_killed_install_left_is_cleared(slot):
     assert not (slot.folder / "half").exists()
 
 
-def test_a_failed_install_leaves_nothing(slot):
+def test_a_failed_install_leaves_nothing(slot, refused):
     def install():
         fill(slot, None)
         raise OSError(28, "No space left on device")
 
-    with pytest.raises(ProvisionError, match=r"(?s)No space left.*KERNELWRIGHT_HOME"):
+    with refused(ProvisionError, "cannot-write", "No space left", "KERNELWRIGHT_HOME"):
         slot.ensure(install)
     assert not slot.folder.exists()
 

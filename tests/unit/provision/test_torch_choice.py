@@ -172,20 +172,24 @@ def test_overrides_reach_only_their_cells(plan, root):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("settings", "code", "fact"),
     [
-        ('torch = ">=two"', "not a range"),
-        ('torch = "newest"', "not a torch version"),
-        ('torch = ">=9"', "No release of torch"),
-        ('torch = "2.11.0+cpu"', "has no CUDA"),
-        ('torch = "nightly"', "no nightly"),
-        ('targets = [{ torch = ">=2.10", torch-wheel = "t.whl" }]', "must name one version"),
-        ('overrides = [{ python = "3.13", cxx-std = 20 }]', "no cell has '3.13'"),
-        ('python = ["3.12t"]', "start at 3.13t"),
+        ('torch = ">=two"', "bad-torch-range", "'>=two'"),
+        ('torch = "newest"', "bad-torch-version", "'newest'"),
+        ('torch = ">=9"', "no-such-torch", ">=9"),
+        ('torch = "2.11.0+cpu"', "wrong-torch-build", "2.11.0+cpu"),
+        ('torch = "nightly"', "no-such-torch", "nightly"),
+        (
+            'targets = [{ torch = ">=2.10", torch-wheel = "t.whl" }]',
+            "conflicting-settings",
+            "targets[0]",
+        ),
+        ('overrides = [{ python = "3.13", cxx-std = 20 }]', "unmatched-selector", "'3.13'"),
+        ('python = ["3.12t"]', "unsupported-python", "3.13t"),
     ],
 )
-def test_nonsense_is_refused(plan, settings, message):
-    with pytest.raises(InputError, match=message):
+def test_nonsense_is_refused(plan, settings, code, fact, refused):
+    with refused(InputError, code, fact):
         plan(settings)
 
 

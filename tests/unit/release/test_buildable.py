@@ -23,17 +23,16 @@ def check(root, files):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"setup.py": ON_OUR_API, "pyproject.toml": OTHERS_ONLY}, "setup.py imports"),
-        ({"setup.py": "import kernelwright.extension as k"}, "setup.py imports"),
-        ({"setup.py": f"{GUARDED}raise SystemExit('Install it')"}, "setup.py imports"),
-        ({"setup.py": "from tools import a", "tools/a.py": ON_OUR_API}, "tools/a.py imports"),
-        ({"pyproject.toml": OUR_BACKEND}, "build backend"),
+        ({"setup.py": ON_OUR_API, "pyproject.toml": OTHERS_ONLY}, "setup.py"),
+        ({"setup.py": "import kernelwright.extension as k"}, "setup.py"),
+        ({"setup.py": f"{GUARDED}raise SystemExit('Install it')"}, "setup.py"),
+        ({"setup.py": "from tools import a", "tools/a.py": ON_OUR_API}, "tools/a.py"),
+        ({"pyproject.toml": OUR_BACKEND}, "backend"),
     ],
 )
-def test_it_is_refused_with_the_requirement(tmp_path, files, cause):
-    with pytest.raises(ConfigError, match=cause) as caught:
+def test_it_is_refused_with_the_requirement(tmp_path, files, cause, refused):
+    with refused(ConfigError, "unbuildable-sdist", cause) as caught:
         check(tmp_path, files)
-    assert caught.value.code == "unbuildable-sdist"
     assert f'"{OURS}"' in caught.value.advice
 
 

@@ -2,8 +2,6 @@
 
 import dataclasses
 
-import pytest
-
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell, TorchSource
 from kernelwright.errors import InputError
@@ -36,9 +34,9 @@ def test_a_group_is_built_one_torch_at_a_time():
     assert torches == [["2.11.0", "2.11.0"], ["2.14.0", "2.14.0"]]
 
 
-def test_the_cells_of_one_torch_can_be_named_too():
+def test_the_cells_of_one_torch_can_be_named_too(refused):
     assert [cell.torch.version for cell in cells_of_group("cu130-torch2.14", CELLS)] == [
         "2.14.0"
     ] * 4
-    with pytest.raises(InputError, match="Did you mean 'cu130-hopper'"):
+    with refused(InputError, "unknown-group", "'cu130-hopper'"):
         cells_of_group("cu130-hoper", CELLS)

@@ -119,4 +119,5 @@ def test_a_damaged_manifest_is_named(build, tmp_path, capsys, damage):
     build("cu130", "same")
     edit_manifest(tmp_path, lambda manifest: manifest["wheels"][0].update(damage))
     assert index(tmp_path) == 2
-    assert "manifest.json is not a manifest" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Error code: bad-output-folder" in said and "manifest.json" in said

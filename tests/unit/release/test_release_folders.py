@@ -1,6 +1,7 @@
 """A release touches only its own folders, and knows them without a marker."""
 
 import json
+import re
 
 import pytest
 
@@ -31,18 +32,18 @@ def write_release(folder):
 
 
 @pytest.mark.parametrize("name", ["thesis.pdf", "release.json"])
-def test_files_with_their_own_checksums_are_no_release(tmp_path, name):
+def test_files_with_their_own_checksums_are_no_release(tmp_path, name, refused):
     write(tmp_path, {name: '{"version": 1}'})
     write_sums(tmp_path, name)
-    with pytest.raises(ForeignFilesError, match="no part of a release"):
+    with refused(ForeignFilesError, "foreign-files", re.compile(f" ({name}|SHA256SUMS),")):
         require_replaceable(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["a.whl", "pypi/a.whl", "pypi/a.whl.asc", ".gitignore"])
-def test_a_release_with_an_added_or_changed_file_is_kept(tmp_path, name):
+def test_a_release_with_an_added_or_changed_file_is_kept(tmp_path, name, refused):
     write_release(tmp_path)
     write(tmp_path, {name: "mine"})
-    with pytest.raises(ForeignFilesError, match=f"holds {name},"):
+    with refused(ForeignFilesError, "foreign-files", f" {name},"):
         require_replaceable(tmp_path)
 
 
@@ -70,10 +71,10 @@ def test_a_release_is_replaced_with_or_without_a_marker_and_test_results(tmp_pat
     ],
     ids=lambda files: list(files)[-1],
 )
-def test_parts_are_refused_in_a_folder_of_the_users(tmp_path, files):
+def test_parts_are_refused_in_a_folder_of_the_users(tmp_path, files, refused):
     write(tmp_path, files)
     before = contents(tmp_path)
-    with pytest.raises(ForeignFilesError, match="--parts"):
+    with refused(ForeignFilesError, "foreign-files", "--parts"):
         Parts(tmp_path).prepare()
     assert contents(tmp_path) == before
 
@@ -95,12 +96,12 @@ def test_parts_without_markers_are_taken_up(tmp_path):
     assert (tmp_path / "source/.gitignore").read_text() == "*\n"
 
 
-def test_an_sdist_that_arrives_over_an_earlier_one_is_taken_up(tmp_path):
+def test_an_sdist_that_arrives_over_an_earlier_one_is_taken_up(tmp_path, refused):
     parts, note = Parts(tmp_path), {"file": "a.tar.gz", "sha256": ""}
     with SOURCE_FOLDER.replacing(parts.source) as folder:
         write(folder, {"source.json": note, "a.tar.gz": "earlier"})
     write(parts.source, {"a.tar.gz": "later"})
     parts.prepare()
     write(parts.source, {"mine.tar.gz": "mine"})
-    with pytest.raises(ForeignFilesError, match=r"mine\.tar\.gz"):
+    with refused(ForeignFilesError, "foreign-files", "mine.tar.gz"):
         parts.prepare()

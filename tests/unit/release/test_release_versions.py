@@ -15,8 +15,8 @@ def test_a_tag_names_the_version(tag):
 
 
 @pytest.mark.parametrize("tag", ["v1.2.1", "v11.2.0", "v1.2.0-rc1", "v0.9-1.2.0x"])
-def test_a_tag_names_another(tag):
-    with pytest.raises(InputError, match=f"is tagged {tag}"):
+def test_a_tag_names_another(tag, refused):
+    with refused(InputError, "wrong-tag", tag):
         Commit(SHA, 0, [tag], []).tag_for(Version("1.2.0"))
 
 

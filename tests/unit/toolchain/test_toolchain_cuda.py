@@ -69,9 +69,9 @@ def test_the_real_root_is_found_behind_nvcc_on_path(tmp_path, kind):
 
 
 @pytest.mark.parametrize("variable", ["CUDA_HOME", "CUDA_PATH"])
-def test_a_wrong_explicit_home_is_an_error_and_not_a_fallback(tmp_path, variable):
+def test_a_wrong_explicit_home_is_an_error_and_not_a_fallback(tmp_path, variable, refused):
     fake_toolkit(tmp_path / "good")
-    with pytest.raises(InputError, match=f"{variable}=.*is not there"):
+    with refused(InputError, "bad-cuda-home", f"{variable}={tmp_path}", "nvcc"):
         find(PATH=tmp_path / "good/bin", **{variable: tmp_path})
 
 
@@ -114,11 +114,10 @@ def test_a_major_mismatch_names_both_versions_and_their_origins(origin):
     assert all(part in str(caught.value) for part in ("13.0.88", origin, "12.8", "/site/torch"))
 
 
-def test_a_missing_toolkit_is_an_error():
-    with pytest.raises(ToolchainError) as caught:
+def test_a_missing_toolkit_is_an_error(refused):
+    with refused(ToolchainError, "no-toolkit"):
         choose_toolkit([], None)
-    assert caught.value.code == "no-toolkit"
-    with pytest.raises(ToolchainError, match=r"12\.4 was asked for"):
+    with refused(ToolchainError, "toolkit-mismatch", "12.4", "13.0.88"):
         choose_toolkit([toolkit("13.0.88")], None, Release(12, 4))
 
 

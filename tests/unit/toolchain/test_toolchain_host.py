@@ -28,16 +28,16 @@ def test_a_wrapped_cc_gives_the_same_cxx_and_a_bare_ccbin(tmp_path, env_with):
     assert (host.ccbin, host.version) == (tmp_path / "g++-12", "GCC 12.4.0")
 
 
-def test_the_default_comes_from_path(tmp_path, env_with):
+def test_the_default_comes_from_path(tmp_path, env_with, refused):
     host = find_host_compiler(env_with())
     assert (host.cc, host.cxx) == ((str(tmp_path / "cc"),), (str(tmp_path / "c++"),))
-    with pytest.raises(ToolchainError, match=r"No C\+\+ compiler"):
+    with refused(ToolchainError, "no-compiler", "CXX"):
         find_host_compiler(env_with(PATH=str(tmp_path / "empty")))
 
 
 @pytest.mark.parametrize("value", ["g++-99", "ccache g++-99", "'c++", "''"])
-def test_a_wrong_cxx_is_named(env_with, value):
-    with pytest.raises(InputError, match="CXX="):
+def test_a_wrong_cxx_is_named(env_with, value, refused):
+    with refused(InputError, "bad-variable", "CXX="):
         find_host_compiler(env_with(CXX=value))
 
 
@@ -49,11 +49,11 @@ def test_a_wrong_cxx_is_named(env_with, value):
         ("fatal error: cuda_runtime.h: No such file or directory", "incomplete"),
     ],
 )
-def test_a_failed_probe_gives_the_error_and_its_cure(tmp_path, env_with, output, cure):
+def test_a_failed_probe_gives_the_error_and_its_cure(tmp_path, env_with, output, cure, refused):
     nvcc = script(tmp_path / "nvcc", f"echo '{output}' >&2; exit 1")
     toolkit = Toolkit(tmp_path, nvcc, "12.4.131", (), (), (), "PATH")
     for _ in range(2):  # a failure is never remembered as a pass
-        with pytest.raises(ToolchainError, match=cure) as caught:
+        with refused(ToolchainError, "toolchain-broken", cure) as caught:
             probe_compile(toolkit, find_host_compiler(env_with()), env_with())
         assert output in caught.value.message
 

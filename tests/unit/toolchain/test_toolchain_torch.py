@@ -23,7 +23,7 @@ def test_a_folder_named_torch_is_not_torch(tmp_path):
 
 
 @pytest.mark.parametrize("text", ["", "def (", "\0", "__version__ = 2", "__version__ = 'x'"])
-def test_a_damaged_torch_is_explained(tmp_path, text):
+def test_a_damaged_torch_is_explained(tmp_path, text, refused):
     write_atomically(tmp_path / "torch/version.py", text)
-    with pytest.raises(ToolchainError, match="Reinstall torch"):
+    with refused(ToolchainError, "broken-torch", "version.py"):
         find_torch([tmp_path])

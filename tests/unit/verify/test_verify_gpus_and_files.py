@@ -109,4 +109,5 @@ def test_only_a_dot_data_folder_names_a_version(tmp_path, member, status):
 def test_only_a_regular_file_is_opened(tmp_path, capsys, make, name):
     make(tmp_path / name)
     assert main(["verify", str(tmp_path / name)]) == 2
-    assert "it is not a regular file" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "Error code: damaged-wheel" in said and name in said and "regular file" in said

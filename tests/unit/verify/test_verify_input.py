@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import struct
 import zipfile
 
@@ -111,52 +112,57 @@ def test_wrong_options_are_refused(tmp_path, capsys, option, words):
 
 
 @pytest.mark.parametrize(
-    ("members", "words"),
+    ("members", "code", "fact"),
     [
-        ({"p/\x1b[2J.py": ""}, "not a plain path"),
-        ({"p-1.dist-info/kernelwright.json": "[" * 100_000}, "not a valid build record"),
+        ({"p/\x1b[2J.py": ""}, "damaged-wheel", "[2J.py"),
+        ({"p-1.dist-info/kernelwright.json": "[" * 100_000}, "damaged-wheel", "build record"),
         (
             {"p-1.dist-info/METADATA": "Requires-Dist: torch; " + "(" * 100_000},
-            "not a valid requirement",
+            "bad-requirement",
+            "torch; (",
         ),
-        ({f"p/{number}.so": b"\x7fELF" for number in range(2001)}, "2001 binaries"),
+        ({f"p/{number}.so": b"\x7fELF" for number in range(2001)}, "damaged-wheel", "2001"),
     ],
     ids=["escape", "record", "requirement", "binaries"],
 )
-def test_hostile_members_are_refused(tmp_path, members, words):
-    with pytest.raises(InputError, match=words):
+def test_hostile_members_are_refused(tmp_path, members, code, fact, refused):
+    with refused(InputError, code, fact):
         verify(wheel_with(tmp_path, members))
 
 
-def test_a_zip_bomb_is_refused_before_it_is_unpacked(tmp_path):
+def test_a_zip_bomb_is_refused_before_it_is_unpacked(tmp_path, refused):
     path = wheel_with(tmp_path, {"p/zeros": bytes(1000)})
     content = path.read_bytes()
     at = content.rindex(struct.pack("<I", 1000))
     path.write_bytes(content[:at] + struct.pack("<I", 3 << 30) + content[at + 4 :])
-    with pytest.raises(InputError, match=r"unpacks to 3\d{9} bytes"):
+    with refused(InputError, "damaged-wheel", re.compile(r" 3\d{9} ")):
         verify(path)
 
 
-def test_an_endless_list_of_members_is_not_read(tmp_path, monkeypatch):
+def test_an_endless_list_of_members_is_not_read(tmp_path, monkeypatch, refused):
     path = wheel_with(tmp_path, {f"p/{number}": "" for number in range(100)})
     monkeypatch.setattr(archive, "MAX_METADATA_BYTES", 1000)
-    with pytest.raises(InputError, match="list of members"):
+    with refused(InputError, "damaged-wheel", " 1000 "):
         verify(path)
 
 
-def test_a_truncated_wheel_or_library_is_refused(tmp_path):
+def test_a_truncated_wheel_or_library_is_refused(tmp_path, refused):
     path = wheel_with(tmp_path, {"p/a.py": "x"})
     path.write_bytes(path.read_bytes()[:100])
-    with pytest.raises(InputError, match="not a usable wheel"):
+    with refused(InputError, "damaged-wheel", path.name):
         verify(path)
     path.write_bytes(elf_with_sections(b"\0", 9)[:100])
-    with pytest.raises(InputError, match="not a usable library: it ends before"):
+    with refused(InputError, "damaged-binary", path.name, "ends before"):
         verify(path)
 
 
 def test_names_that_would_fill_the_memory_are_refused(tmp_path):
     members = {"p/k.so": elf_with_sections(b"x" * 1_000_000 + b"\0", 50_000)}
-    assert "names overlap" in verify(wheel_with(tmp_path, members)).failures[0].message
+    failure = verify(wheel_with(tmp_path, members)).failures[0]
+    assert (failure.check, failure.member) == (
+        "binaries",
+        "p/k.so",
+    ) and "overlap" in failure.message
     doubling = "".join(f"S_IS{digit}_S{digit}_E" for digit in "0123456789ABCDEFGHIJKLMNOPQRSTUVWXY")
     assert demangle(f"_Z1f1pIiiE{doubling}") == "f(...)"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import re
 import zipfile
 from email.parser import BytesParser
 
@@ -100,8 +101,8 @@ def test_the_torch_requirement_follows_the_record(tmp_path, own, changes, expect
 
 
 @pytest.mark.parametrize("own", ["torch<2.11", "torch==2.10.0; python_version>='3.10'"])
-def test_a_project_that_excludes_the_cells_torch_is_refused(tmp_path, own):
-    with pytest.raises(ConfigError, match=r"builds against torch 2\.11"):
+def test_a_project_that_excludes_the_cells_torch_is_refused(tmp_path, own, refused):
+    with refused(ConfigError, "torch-pin-conflict", "torch 2.11"):
         stamped_metadata(tmp_path, own)
     assert not (tmp_path / "out").exists()
 
@@ -133,16 +134,16 @@ def test_changes_after_packing_fail(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["../up.so", "/root.so", "a/../../up.so", "b-1.dist-info/x"])
-def test_members_in_wrong_places_are_refused(tmp_path, name):
+def test_members_in_wrong_places_are_refused(tmp_path, name, refused):
     with zipfile.ZipFile(make(tmp_path), "a") as file:
         file.writestr(name, b"\x7fELF")
-    with pytest.raises(InputError, match="not a usable wheel"):
+    with refused(InputError, "damaged-wheel", NAME):
         verify(tmp_path / NAME)
 
 
-def test_a_wheel_that_unpacks_too_large_is_refused(tmp_path, monkeypatch):
+def test_a_wheel_that_unpacks_too_large_is_refused(tmp_path, monkeypatch, refused):
     monkeypatch.setattr(archive, "MAX_UNPACKED_BYTES", 100)
-    with pytest.raises(InputError, match="unpacks to"):
+    with refused(InputError, "damaged-wheel", re.compile(r" 100\b")):
         verify(make(tmp_path))
 
 
