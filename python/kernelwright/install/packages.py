@@ -216,7 +216,8 @@ def _package_of(found: importlib.metadata.Distribution, info: Path | None = None
 def _packages_in(folder: Path) -> list[Package]:
     """Return the packages in a folder, but for those whose metadata can't be read."""
     packages = []
-    for pattern in ("*.dist-info", "*.egg-info", "EGG-INFO"):
+    # An interrupted pip leaves the metadata of a package that is gone, with a tilde in its name.
+    for pattern in ("[!~]*.dist-info", "[!~]*.egg-info", "EGG-INFO"):
         for info in sorted(folder.glob(pattern)):
             with contextlib.suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
                 packages.append(_package_of(importlib.metadata.PathDistribution(info), info))

@@ -141,6 +141,12 @@ def test_packages_in_a_parent_site_are_not_shadowed(install, target, tmp_path, e
     assert uv.installed_packages([parent]) == ("vision==0.5",)
 
 
+def test_what_an_interrupted_pip_left_is_not_taken_for_a_package(install, target):
+    write_atomically(target.site_dir / "~ision-1.dist-info/METADATA", "Name: vision\nVersion: 1")
+    install("vision")
+    assert (target.site_dir / "vision-1.dist-info").is_dir()
+
+
 def test_a_package_is_replaced_only_if_forced_and_as_its_users_allow(
     install, target, tmp_path, env
 ):
