@@ -208,7 +208,9 @@ def script_error(lines: Sequence[str], project: str = "") -> BuildError:
     output = "\n".join(lines)
     if error := _missing_source(output, project):
         return error
-    causes = _PYTHON_ERROR.findall(output)
+    # Of a shim that itself fails, a build system says only that the compiler did.
+    causes = re.findall(r"(?m)^kernelwright: error: (\[Errno .*)", output)[:1]
+    causes = causes or _PYTHON_ERROR.findall(output)
     cause = causes[-1] if causes else first_error(output)
     message = f"The project's build failed:\n{_shortened(cause, project)}"
     return BuildError(message, cure_for(cause), code="script-failed")

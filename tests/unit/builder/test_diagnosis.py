@@ -99,3 +99,11 @@ def test_sccache_is_refused_with_an_nvcc_that_it_misreads():
     with pytest.raises(InputError) as raised:
         refuse_broken_pair("sccache 0.16.0", "13.3.1")
     assert raised.value.code == "old-sccache"
+
+
+def test_a_shim_that_met_a_full_disk_is_the_cause():
+    lines = [
+        "kernelwright: error: [Errno 28] No space left on device: 'a.so'",
+        "error: command '/work/launcher/bin/gcc' failed with exit code 1",
+    ]
+    assert script_error(lines).code == "disk-full"
