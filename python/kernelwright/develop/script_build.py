@@ -32,6 +32,7 @@ from kernelwright.reporting import write_line
 from kernelwright.stamps import is_settled, settled_stamp, stamp_of
 
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml", CONFIG_NAME)
+_RARELY_READ = re.compile(r"/\.|/(build|dist)/|\.(py|log)$")
 _SHARED_LIBRARY = re.compile(r".+\.so(\.\d+)*")
 
 
@@ -64,9 +65,13 @@ def run_backend(
     known = [*(space.project / name for name in _BUILD_FILES), *tool_files, *programs]
     script_inputs: dict[str, Sighting] = {str(each): settled_stamp(str(each)) for each in known}
     state, started_ns = git_state(project), time.time_ns()
-    # If the script runs another program, these count anyway, and the rest if Linux saw them opened.
-    usual = _other_files_of(space.project)
-    with noting_use(Path("/"), files_of_checkout(space.project, env) - usual) as use:
+    # These count only if they are opened, unlike `_other_files_of` the project.
+    rarely_read = [
+        path
+        for path in files_of_checkout(space.project, env)
+        if not path.startswith(f"{project}/") or _RARELY_READ.search(path, len(project))
+    ]
+    with noting_use(Path("/"), rarely_read) as use:
         wheel = _build(space, config, log_file)
 
     processes = journal.events(ScriptReads)
