@@ -177,7 +177,13 @@ def compile_error(failure: Compile, project: str, journal: Journal | None = None
         heading = f"{', '.join(map(os.path.normpath, failure.sources))} did not compile"
         cure = cure_for(messages[max(0, messages.find(shown[:80])) :][:3000])
         if found := _MISSING_HEADER.search(shown):
-            code, cure = _where_header_is(found[1] or found[2], journal)
+            name = found[1] or found[2]
+            place = _where_header_is(name, journal)
+            code = "header-not-searched" if place else "missing-header"
+            cure = place or (
+                f"{name} was not found. If a Python package provides it, list that under "
+                "`build-requires`. Otherwise install it, and add its folder to CPATH under `env`."
+            )
     else:
         heading = f"{os.path.basename(failure.output)} did not link"
         cure = cure_for(messages)
@@ -227,13 +233,13 @@ def _missing_source(output: str, project: str) -> BuildError | None:
     return BuildError(f"The build needs {name}, which is not there.", advice, code="missing-source")
 
 
-def _where_header_is(name: str, journal: Journal | None) -> tuple[str, str]:
-    """Return the error's code and advice for a header that the compiler did not find."""
+def _where_header_is(name: str, journal: Journal | None) -> str:
+    """Return advice for a header that lies where the compiler did not look, or else nothing."""
     settings = read_json(journal.folder.with_name(SETTINGS_NAME)) if journal else None
     cuda_home = settings and settings["cuda_home"]
     for folder in ("include", "include/cccl") if cuda_home else ():
         if os.path.isfile(f"{cuda_home}/{folder}/{name}"):
-            return "header-not-searched", (
+            return (
                 f"{name} is in the toolkit's $CUDA_HOME/{folder}, which this command doesn't "
                 "search. Add that folder to the extension's include_dirs."
             )
@@ -242,12 +248,8 @@ def _where_header_is(name: str, journal: Journal | None) -> tuple[str, str]:
             cure = "Add that folder to the extension's include_dirs, or to CPATH under `env`."
             if folder in _SYSTEM_INCLUDES or "-linux-" in folder:
                 cure = "Pass --system to build with this machine's compiler and headers."
-            place = f"{name} is in {folder.rstrip('/')}, which this build doesn't search."
-            return "header-not-searched", f"{place} {cure}"
-    return "missing-header", (
-        f"{name} was not found. If a Python package provides it, list that under "
-        "`build-requires`. Otherwise install it, and add its folder to CPATH under `env`."
-    )
+            return f"{name} is in {folder.rstrip('/')}, which this build doesn't search. {cure}"
+    return ""
 
 
 def _in_terms_of_sources(shown: str, compiles: Sequence[Compile]) -> str:
