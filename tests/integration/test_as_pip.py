@@ -188,6 +188,7 @@ def test_compiler_variables_count_for_an_install_and_a_cell_names_them(checkout,
     script = """
 options["extra_compile_args"] = [f"-std=c++{7 * 2}"]
 subprocess.check_call(["nvcc", "-c", "-Xcompiler=-fPIC", "k.cu"])
+assert os.environ["FP8_ARCH_LIST"] == "9.0"
 """
     files = {
         "csrc/native.c": "",
@@ -197,7 +198,7 @@ subprocess.check_call(["nvcc", "-c", "-Xcompiler=-fPIC", "k.cu"])
     }
     root = checkout(script, files)
     flags = {"CPATH": root / "elsewhere", "NVCC_APPEND_FLAGS": "-DFOR_NVCC=1"}
-    flags["CXXFLAGS"] = "-DCXX=2 -march=native"
+    flags |= {"CXXFLAGS": "-DCXX=2 -march=native", "FP8_ARCH_LIST": "9.0"}
     cli("install", root, "--into", user_env, "--archs", "9.0", **flags)
     assert value_in(uv.site_dir(user_env)) == 3
 

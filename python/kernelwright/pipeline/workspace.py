@@ -53,8 +53,9 @@ _SITE_CUSTOMIZE = "from kernelwright.pipeline.hook import install\n\ninstall()\n
 _NVIDIA_SMI = "from kernelwright.pipeline.hook.pretend_gpu import nvidia_smi; nvidia_smi()"
 #: These would steer the build to another toolkit, arch list, Python or repository.
 _NEVER_PASSED = re.compile(
-    r"CUDA_(HOME|PATH|ROOT)|CUDAToolkit_ROOT|CUDAARCHS|\w+_ARCH_LIST|PYTHON(HOME|STARTUP|SAFEPATH)"
-    r"|GIT_(DIR|WORK_TREE|INDEX_FILE)|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS|EXACT_ARCHS)"
+    r"CUDA_(HOME|PATH|ROOT)|CUDAToolkit_ROOT|CUDAARCHS|(TORCH|TVM_FFI)_CUDA_ARCH_LIST"
+    r"|PYTHON(HOME|STARTUP|SAFEPATH)|GIT_(DIR|WORK_TREE|INDEX_FILE)"
+    r"|KERNELWRIGHT_(INSIDE_NVCC|CELL_SETTINGS|EXACT_ARCHS)"
 )
 #: The shims take the place of these. In system mode they lead to what the first three name.
 _COMPILERS = re.compile(r"CC|CXX|NVCC_CCBIN|CUDA(HOST)?CXX|PYTORCH_NVCC|LD(CXX)?SHARED")
@@ -65,6 +66,7 @@ _TOOLCHAIN = re.compile(
 #: These tie a build to this machine. A wheel for others must not depend on who built it.
 _FLAGS_AND_PATHS = re.compile(
     r"(C|CXX|CPP|LD|NVCC_\w+_)FLAGS|(C|C_INCLUDE_|CPLUS_INCLUDE_|LIBRARY_|PYTHON)PATH"
+    r"|(?!(TORCH|TVM_FFI)_CUDA_)\w+_ARCH_LIST"
 )
 _USERS_ENVIRONMENT = ("VIRTUAL_ENV", "CONDA_PREFIX")
 _TORCH_ACCEPTS = re.compile(r"supported_arches = \[(.*?)\]", re.DOTALL)
