@@ -61,14 +61,18 @@ def project(tmp_path):
 
 @pytest.fixture(scope="session")
 def cli(environment):
-    """Runs the command. Keywords are variables. The result has `stdout`, `stderr` and `output`."""
+    """Runs the command. The result has `stdout`, `stderr` and `output`.
 
-    def run(*arguments, status=0, cwd=None, **variables):
+    `code` is the error code that it must print. Other keywords are variables.
+    """
+
+    def run(*arguments, status=0, code=None, cwd=None, **variables):
         command = [sys.executable, "-m", "kernelwright", *map(str, arguments)]
         env = {**environment.variables, **{name: str(text) for name, text in variables.items()}}
         done = process.capture(command, env=env, cwd=cwd, check=False)
         assert done.status == status, done.output
         assert "Traceback" not in done.stderr, done.stderr
+        assert not code or f"Error code: {code}\n" in done.stderr, done.output
         return done
 
     return run

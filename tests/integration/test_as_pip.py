@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -113,14 +114,15 @@ def test_an_empty_submodule_is_blamed_only_if_it_can_be_the_cause(
     assert ("git+URL" in said.partition("Failed")[2]) == is_blamed
 
 
-def test_a_release_names_the_ignored_files_that_the_build_reads(checkout, environment):
+def test_a_release_names_the_ignored_files_that_the_build_reads(checkout, environment, refused):
     root = checkout('open("p/_version.py", "w").close()', {**IGNORED, "notes.json": ""})
     project = Project.at(root)
     (cell,) = plan_matrix(project, MatrixOverrides(), environment).cells
-    with pytest.raises(InputError) as caught:
+    with refused(InputError, "ignored-files") as caught:
         Run(project, Dist(root / "dist"), environment).require_committed(cell)
-    assert caught.value.code == "ignored-files"
-    assert "uses generated/tune.h, p/lib/__init__.py, p/table.json, which" in caught.value.message
+    assert re.search(
+        r"\w generated/tune.h, p/lib/__init__.py, p/table.json, \w+ ", caught.value.message
+    )
 
 
 def test_no_change_outside_the_project_leaves_a_stale_wheel(checkout, cli, project):
@@ -211,11 +213,10 @@ assert os.environ["FP8_ARCH_LIST"] == "9.0"
         "9.0",
         "--set=cxx-std=20",
         status=1,
+        code="missing-header",
         **{**flags, "CPATH": ""},
     )
-    assert (
-        "Error code: missing-header" in failed.output and "--set build-requires=" in failed.output
-    )
+    assert "--set build-requires=" in failed.output
     said = cli("build", root, status=1, **flags).stdout
     assert all(name in said.partition("Left out")[2].splitlines()[0] for name in flags)
 

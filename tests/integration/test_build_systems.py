@@ -45,7 +45,9 @@ def test_a_missing_package_is_the_cause_and_not_a_probe(cli, project, name, scri
     root = project(name)
     with (root / script).open("a") as file:
         print(line, file=file)
-    said = cli("build", root, "--cuda", "13.0", "--archs", "8.0", status=1).stderr
+    said = cli(
+        "build", root, "--cuda", "13.0", "--archs", "8.0", status=1, code="configure-failed"
+    ).stderr
     assert cause in said
     assert "Absent was not found" in said
     assert "did not link" not in said

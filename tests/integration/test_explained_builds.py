@@ -27,7 +27,9 @@ class Build:
 
     def link_error(self, *arguments):
         self.run("g++", "-shared", *arguments, "-o", "_C.so", status=1)
-        return compile_error(self.each.last, str(self.each.project), self.each.journal)
+        error = compile_error(self.each.last, str(self.each.project), self.each.journal)
+        assert error.code == "link-failed"
+        return error
 
     def require_kernels(self, *members):
         project = self.each.project

@@ -52,24 +52,22 @@ def test_it_has_every_package_and_no_address(locked_once):
 
 
 def test_a_cell_that_it_lacks_is_refused(locked, cli):
-    done = cli("build", locked(), "--cuda", "12.8", status=2)
-    assert "Error code: not-in-lock" in done.stderr
+    cli("build", locked(), "--cuda", "12.8", status=2, code="not-in-lock")
 
 
 def test_a_toolchain_package_with_another_hash_is_refused(locked, cli):
-    done = cli("build", locked("gcc_impl_linux-64", other_hash), status=1)
-    assert "Error code: not-in-lock" in done.stderr
+    cli("build", locked("gcc_impl_linux-64", other_hash), status=1, code="not-in-lock")
 
 
 @pytest.mark.parametrize(
-    ("rewrite", "message"),
-    [(other_hash, "Hash mismatch"), (lambda line: "", "does not admit pyelftools")],
+    ("rewrite", "code"),
+    [(other_hash, "wrong-hash"), (lambda line: "", "not-in-lock")],
     ids=["another-hash", "not-listed"],
 )
-def test_a_python_package_is_refused(locked, environment, rewrite, message):
+def test_a_python_package_is_refused(locked, environment, rewrite, code, refused):
     root = locked("pyelftools", rewrite)
     (cell,) = plan_matrix(Project.at(root), MatrixOverrides(), environment).cells
-    with pytest.raises(ProvisionError, match=message):
+    with refused(ProvisionError, code, "pyelftools"):
         provision_wheel_tools(environment, pins_for(cell, read_lock(root)))
 
 

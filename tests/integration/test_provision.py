@@ -103,18 +103,18 @@ def test_the_toolkit_of_every_known_torch_can_be_provisioned(cuda, environment, 
     assert_builds_a_portable_library(toolchain, tmp_path)
 
 
-def test_a_toolchain_works_from_an_awkward_home_and_then_offline(fresh_home, tmp_path):
+def test_a_toolchain_works_from_an_awkward_home_and_then_offline(fresh_home, tmp_path, refused):
     toolchain = provision_toolchain(CUDA, fresh_home)
     assert_builds_a_portable_library(toolchain, tmp_path)
     assert all(len(package.sha256) == 64 for package in toolchain.packages)
     offline = changed(fresh_home, KERNELWRIGHT_CONDA_CHANNEL=tmp_path / "nowhere")
     assert provision_toolchain(CUDA, offline) == toolchain
-    with pytest.raises(ProvisionError, match=r"(?s)nowhere.*KERNELWRIGHT_CONDA_CHANNEL"):
+    with refused(ProvisionError, "download-failed", "nowhere", "KERNELWRIGHT_CONDA_CHANNEL"):
         provision_toolchain(Release(12, 8), offline)
 
 
-def test_a_toolkit_that_does_not_exist_is_explained(environment):
-    with pytest.raises(ProvisionError, match=r"can't supply cuda-version=12\.7"):
+def test_a_toolkit_that_does_not_exist_is_explained(environment, refused):
+    with refused(ProvisionError, "no-fitting-package", "cuda-version=12.7"):
         provision_toolchain(Release(12, 7), environment)
 
 
@@ -152,11 +152,11 @@ def test_a_requirement_never_brings_a_second_torch(fresh_home, tmp_path):
     assert again == made
 
 
-def test_torch_comes_from_a_named_index_and_its_cuda_is_checked(fresh_home, tmp_path):
+def test_torch_comes_from_a_named_index_and_its_cuda_is_checked(fresh_home, tmp_path, refused):
     wheel = fake_torch(tmp_path / "index/torch")
     wheel.with_name("index.html").write_text(f'<a href="{wheel.name}">{wheel.name}</a>')
     source = TorchSource("2.99.0", index=(tmp_path / "index").as_uri())
-    with pytest.raises(ProvisionError, match=r"built with CUDA 12\.8, but this cell uses CUDA 13"):
+    with refused(ProvisionError, "wrong-torch-build", "CUDA 12.8", "CUDA 13"):
         provision_python_env(PYTHON, source, CUDA, [], fresh_home)
     said = []
     with reporting_to(said.append):

@@ -134,20 +134,21 @@ def test_a_nightly_needs_no_tag_and_names_its_commit(root, cli):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "code", "facts"),
     [
-        (lambda root: (root / "csrc/step.h").write_text(""), "Not committed: csrc/step.h"),
-        (lambda root: (root / "csrc/new.cu").touch(), "Not committed: csrc/new.cu"),
-        (lambda root: git(root, "tag -d v1.0"), "Error code: wrong-tag"),
-        (lambda root: git(root, "tag -d v1.0", "tag v1.1"), "version is 1.0, but"),
-        (lambda root: shutil.rmtree(root / ".git"), "Error code: no-commit"),
-        (lambda root: (root / "release/notes.txt").touch(), "holds notes.txt"),
+        (lambda root: (root / "csrc/step.h").write_text(""), "uncommitted-files", ["csrc/step.h"]),
+        (lambda root: (root / "csrc/new.cu").touch(), "uncommitted-files", ["csrc/new.cu"]),
+        (lambda root: git(root, "tag -d v1.0"), "wrong-tag", ["--nightly"]),
+        (lambda root: git(root, "tag -d v1.0", "tag v1.1"), "wrong-tag", [" 1.0", "v1.1"]),
+        (lambda root: shutil.rmtree(root / ".git"), "no-commit", ["git"]),
+        (lambda root: (root / "release/notes.txt").touch(), "foreign-files", ["notes.txt"]),
     ],
     ids=["changed", "untracked", "no-tag", "other-tag", "no-git", "foreign-file"],
 )
-def test_it_does_not_start(root, cli, change, message):
+def test_it_does_not_start(root, cli, change, code, facts):
     change(root)
-    assert message in cli("release", root, status=2).stderr
+    error = cli("release", root, status=2, code=code).stderr
+    assert all(fact in error for fact in facts), error
 
 
 def fail_on_a_gpu(root):
@@ -156,23 +157,33 @@ def fail_on_a_gpu(root):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "code", "fact"),
     [
-        (lambda root: shutil.rmtree(root / PART), "cu130-default: it was not built"),
-        (lambda root: (root / PART / WHEEL).write_text(""), "has changed since it was verified"),
-        (lambda root: edit_json(root / PART / "built.json", source="0"), "from another sdist"),
+        (
+            lambda root: shutil.rmtree(root / PART),
+            "incomplete-release",
+            "cu130-default: it was not built",
+        ),
+        (lambda root: (root / PART / WHEEL).write_text(""), "incomplete-release", WHEEL),
+        (
+            lambda root: edit_json(root / PART / "built.json", source="0"),
+            "incomplete-release",
+            "another sdist",
+        ),
         (
             lambda root: (root / PART).with_name("self-check.json").unlink(),
-            "Error code: unchecked-sources",
+            "unchecked-sources",
+            "--step self-check",
         ),
-        (fail_on_a_gpu, "failed on L4"),
-        (lambda root: None, "Error code: no-gpu"),
+        (fail_on_a_gpu, "tests-failed", " L4"),
+        (lambda root: None, "no-gpu", "--require-gpu"),
     ],
     ids=["missing", "changed", "other-sdist", "no-self-check", "failed", "untested"],
 )
-def test_an_incomplete_set_leaves_the_last_release_alone(root, cli, change, message):
+def test_an_incomplete_set_leaves_the_last_release_alone(root, cli, change, code, fact):
     change(root)
-    assert message in cli("release", root, "--step", "assemble", "--require-gpu", status=1).stderr
+    done = cli("release", root, "--step", "assemble", "--require-gpu", status=1, code=code)
+    assert fact in done.stderr
     subprocess.run(["sha256sum", "--check", "SHA256SUMS"], cwd=root / "release", check=True)
 
 
@@ -189,18 +200,17 @@ def test_an_ignored_header_that_the_build_would_take_stops_it(root, cli):
     )
     git(root, "commit -am Tune", "tag -f v1.0")
     (root / "csrc/tune.h").write_text("#define TILE 128\n")
-    error = cli("release", root, "--step", "sdist", status=2).stderr
-    assert "Error code: ignored-files" in error
+    error = cli("release", root, "--step", "sdist", status=2, code="ignored-files").stderr
     assert "csrc/tune.h" in error and "notes.txt" not in error
 
 
 def test_parts_of_another_commit_are_refused(root, cli):
     git(root, "commit --allow-empty -m More")
-    assert "Error code: other-commit" in cli("release", root, "--step", "build", status=2).stderr
+    cli("release", root, "--step", "build", status=2, code="other-commit")
 
 
 def test_a_wheel_over_the_size_limit_is_named_with_its_archs(root, cli):
     git(root, "update-index --assume-unchanged kernelwright.toml")  # saves a second release
     (root / "kernelwright.toml").write_text(f'pypi-size-limit = "1K"\n{SETTINGS}')
-    done = cli("release", root, "--step", "assemble", status=1)
-    assert "the limit for PyPI is 1.0 KiB.\n  9.0" in done.stderr
+    done = cli("release", root, "--step", "assemble", status=1, code="upload-limit")
+    assert all(fact in done.stderr for fact in ("PyPI", " 1.0 KiB", "\n  9.0"))

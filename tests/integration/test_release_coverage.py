@@ -71,18 +71,38 @@ def test_the_record_says_where_each_source_was_checked(released_once):
 
 
 @pytest.mark.parametrize(
-    ("file", "change", "message"),
+    ("file", "change", "code", "fact"),
     [
-        ("self-check.json", lambda check: check["cells"].pop(), ": old/ampere.cu\n"),
-        ("self-check.json", lambda check: check.pop("cells"), "Error code: unchecked-sources"),
-        ("self-check.json", lambda check: check["cells"].append({}), "is damaged"),
-        ("cu130-hopper/built.json", lambda built: built.pop("sources"), "an older kernelwright"),
+        (
+            "self-check.json",
+            lambda check: check["cells"].pop(),
+            "unchecked-sources",
+            ": old/ampere.cu\n",
+        ),
+        (
+            "self-check.json",
+            lambda check: check.pop("cells"),
+            "unchecked-sources",
+            "--step self-check",
+        ),
+        (
+            "self-check.json",
+            lambda check: check["cells"].append({}),
+            "incomplete-release",
+            "self-check",
+        ),
+        (
+            "cu130-hopper/built.json",
+            lambda built: built.pop("sources"),
+            "incomplete-release",
+            "older kernelwright",
+        ),
     ],
     ids=["unchecked-source", "older-check", "damaged-check", "older-wheel"],
 )
-def test_nothing_is_assembled_without_the_proof(root, cli, file, change, message):
+def test_nothing_is_assembled_without_the_proof(root, cli, file, change, code, fact):
     edit_json(root / WHEELS / file, change)
-    assert message in cli("release", root, "--step", "assemble", status=1).stderr
+    assert fact in cli("release", root, "--step", "assemble", status=1, code=code).stderr
 
 
 @pytest.mark.parametrize("step", ["build", "self-check"])

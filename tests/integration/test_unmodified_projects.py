@@ -34,9 +34,9 @@ def git(root, *arguments):
 
 def test_a_project_that_asks_the_gpu_gets_the_cells_answer(cli, habit):
     root = habit("asks_the_gpu")
-    refused = cli("build", root, "--archs", "8.0 9.0", status=1)
+    refused = cli("build", root, "--archs", "8.0 9.0", status=1, code="failed-verification")
     assert "torch.cuda.get_device_capability() got the cell's answer, (8, 0)" in refused.stdout
-    assert "No 9.0 machine code" in refused.stderr
+    assert "device-code: " in refused.stderr and "9.0 machine code" in refused.stderr
     assert 'arch-flags = "override"' in refused.stderr
     assert not list(root.glob("dist/*/*.whl"))
 
@@ -50,7 +50,7 @@ def test_a_project_that_asks_the_gpu_gets_the_cells_answer(cli, habit):
 
 def test_no_device_code_fails_and_init_finds_the_switch(cli, habit):
     root = habit("needs_a_switch")
-    assert "Error code: no-kernels" in cli("build", root, *ONE_CELL, status=1).stderr
+    cli("build", root, *ONE_CELL, status=1, code="no-kernels")
 
     cli("init", root)
     # torch refuses every f target, and a cell ignores these two variables.
@@ -61,8 +61,7 @@ def test_no_device_code_fails_and_init_finds_the_switch(cli, habit):
 
 
 def test_a_swallowed_compile_error_fails_the_cell(cli, habit):
-    done = cli("build", habit("swallows_errors"), *ONE_CELL, status=1)
-    assert "Error code: swallowed-error" in done.stderr
+    done = cli("build", habit("swallows_errors"), *ONE_CELL, status=1, code="swallowed-error")
     assert 'extra.cu(1): error: identifier "no_such_name" is undefined' in done.stderr
 
 
@@ -74,8 +73,8 @@ def test_a_binary_from_elsewhere_fails_the_cell(cli, habit, tmp_path):
         release = wheel.extract("pkg/libkernel.so", tmp_path)
 
     (root / "kernelwright.toml").unlink()
-    done = cli("build", root, *ONE_CELL, status=1, PKG_RELEASE=release)
-    assert "pkg/libkernel.so did not come from this build's compilers" in done.stderr
+    done = cli("build", root, *ONE_CELL, status=1, code="foreign-binary", PKG_RELEASE=release)
+    assert "pkg/libkernel.so" in done.stderr
     (kept,) = wheels(root)
     assert kept["outdated"] and (root / "dist" / kept["path"]).exists()
 

@@ -72,8 +72,8 @@ def test_the_index_keeps_its_wheel_when_one_is_added(upgraded, cli, tmp_path):
 
 
 def test_an_old_release_is_read_for_an_index(cli, tmp_path):
-    done = cli("index", RELEASED / "release", "--out", tmp_path, status=1)
-    assert "tiny_ops-1.0+cu130-py3-none-manylinux_2_28_x86_64.whl is gone" in done.stderr
+    done = cli("index", RELEASED / "release", "--out", tmp_path, status=1, code="changed-wheel")
+    assert "tiny_ops-1.0+cu130-py3-none-manylinux_2_28_x86_64.whl" in done.stderr
 
 
 def test_the_sessions_keep_their_names_and_tags(tmp_path, environment):

@@ -132,7 +132,7 @@ def test_verify_judges_every_build(wheel):
 def test_verify_names_the_build_whose_kernels_changed(shop, wheel):
     damaged = changed(shop, wheel, KERNELS, lambda old: old.replace(b"_Z4latePf", b"_Z4hatePf"))
     (failure,) = verify(damaged).failures
-    assert "The build cu130.torch2.14 is damaged" in failure.message
+    assert failure.check == "combined" and "cu130.torch2.14" in failure.message
 
 
 def test_verify_refuses_a_wider_requirement(shop, wheel):

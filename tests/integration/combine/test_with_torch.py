@@ -68,7 +68,8 @@ def test_from_nox_sessions_to_a_release(project, cli, environment, shop):
     cli("verify", wheel, "--torch", env.torch.library_dir.parent, "--load", env.python)
 
     cli("release", root, "--step=sdist", "--step=build", "--step=self-check")
-    assert "--step combine" in cli("release", root, "--step=assemble", status=1).stderr
+    done = cli("release", root, "--step=assemble", status=1, code="incomplete-release")
+    assert "--step combine" in done.stderr
     cli(
         "release", root, "--step=combine", "--step=test", "--step=assemble", CUDA_VISIBLE_DEVICES=""
     )

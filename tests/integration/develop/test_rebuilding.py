@@ -382,5 +382,5 @@ def test_an_install_by_the_release_is_rebuilt_with_its_variables(user, tmp_path,
 
 
 def test_only_a_folder_can_be_editable(user, cli):
-    assert "Error code: not-a-checkout" in user.install("causal-conv1d", status=2).stderr
+    user.install("causal-conv1d", status=2, code="not-a-checkout")
     assert "--debug" in cli("install", ".", "--debug", status=2).stderr

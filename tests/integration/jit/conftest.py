@@ -63,6 +63,13 @@ class User:
         """Such as "42 cache"."""
         return self.code(self.loading(kernel), **variables).stdout.strip()
 
+    def refusal(self, code, kernel="fill", **variables):
+        """The error that loading ends in, which must have this code."""
+        text = f"import kernelwright.errors as e\nwith e.reported(): {self.loading(kernel)}"
+        error = self.code(text, status=1, **variables).stderr
+        assert error.endswith(f"Error code: {code}\n"), error
+        return error
+
     def explain(self, kernel="fill", **variables):
         return self.code(f"from demo._kernels import *; print({kernel}.find())", **variables).stdout
 

@@ -59,16 +59,15 @@ def test_a_header_that_only_the_compiler_finds_is_followed(user, tmp_path):
 
 
 def test_one_switch_forbids_compiling(user):
-    error = user.code(user.loading(), status=1, KERNELWRIGHT_NO_COMPILE=1).stderr
-    assert "KERNELWRIGHT_NO_COMPILE forbids compiling" in error
-    assert "no kernel-cache wheel: demo_kernel_cache is not installed" in error
+    error = user.refusal("compiling-forbidden", KERNELWRIGHT_NO_COMPILE=1)
+    assert "KERNELWRIGHT_NO_COMPILE" in error and "demo_kernel_cache" in error
     assert not user.libraries
 
 
 def test_a_compiler_that_nvcc_refuses_is_blamed_with_its_cure(user):
     user.write("new/g++", f'#!/bin/sh\nexec {user.variables["CXX"]} -U__GNUC__ -D__GNUC__=99 "$@"')
     (user.root / "new/g++").chmod(0o755)
-    error = user.code(user.loading(), status=1, CXX=user.root / "new/g++").stderr
+    error = user.refusal("toolchain-broken", CXX=user.root / "new/g++")
     assert "The host compiler is too new for this nvcc" in error
     assert not user.libraries
 
@@ -116,8 +115,8 @@ def test_a_source_limited_to_one_chip_is_built_only_for_it(user):
     """)
     assert user.load("both", TORCH_CUDA_ARCH_LIST="8.0 9.0") == "42 compile"
     assert archs_in(*user.libraries) == ["8.0;9.0a", "9.0a"]
-    refused = user.code(user.loading("only"), status=1, TORCH_CUDA_ARCH_LIST="8.0")
-    assert "demo.only is only for 9.0a, and not for 8.0" in refused.stderr
+    error = user.refusal("kernel-not-for-gpu", "only", TORCH_CUDA_ARCH_LIST="8.0")
+    assert all(fact in error for fact in ("demo.only", "9.0a", "8.0"))
 
 
 def race(user, kernel, **variables):
@@ -204,7 +203,7 @@ def test_awkward_paths_and_a_cache_too_small_for_the_kernel(user, tmp_path):
 
 def test_with_no_compiler_it_says_how_to_get_one_or_provisions_it(user):
     bare = {"CC": "", "CXX": "", "CUDA_HOME": "", "PATH": user.root}
-    assert "set KERNELWRIGHT_PROVISION=1" in user.code(user.loading(), status=1, **bare).stderr
+    assert "KERNELWRIGHT_PROVISION=1" in user.refusal("no-compiler", **bare)
     assert user.load(**bare, KERNELWRIGHT_PROVISION=1) == "42 compile"
 
 
@@ -228,8 +227,10 @@ def test_warm_serves_later_loads_and_shows_a_failure(user):
         "--only", "width", "--only", "f*", "--archs", "8.0", KERNELWRIGHT_NO_COMPILE=1
     )
     assert again.stdout.count(" cache ") == 3
-    assert "Did you mean 'width'" in user.warm("--only", "widht", status=2).stderr
-    assert "--archs: '9.x'" in user.warm("--archs", "9.x", status=2).stderr
+    error = user.warm("--only", "widht", status=2).stderr
+    assert "Error code: no-kernels" in error and "'width'" in error
+    error = user.warm("--archs", "9.x", status=2).stderr
+    assert "Error code: bad-archs" in error and "--archs: '9.x'" in error
 
 
 def test_tvm_ffi(user):

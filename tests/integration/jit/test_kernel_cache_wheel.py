@@ -109,16 +109,16 @@ def test_a_dynamic_version_comes_from_the_runtimes_own_backend(user):
 
 def test_wrong_input_is_named(user):
     older = user.torch_that_says("2.10.0", "12.8")
-    for settings, variables, words in (
-        ({}, {"PYTHONPATH": older}, "was built with CUDA 12.8, but CUDA_HOME names CUDA 13"),
-        ({"label": "x"}, {"PYTHONPATH": older}, "was built with CUDA 12.8"),
-        ({"spec": "fill"}, {}, "Did you mean 'specs'"),
-        ({"specs": "fil"}, {}, "Error code: no-kernels"),
-        ({"label": "a b"}, {}, "'a b' can't be a local version"),
-        ({"archs": "7.0"}, {}, "the config setting archs: CUDA 13.0 can't build 7.0"),
+    for settings, variables, code, facts in (
+        ({}, {"PYTHONPATH": older}, "toolkit-mismatch", ["CUDA 12.8", "CUDA_HOME", "CUDA 13"]),
+        ({"label": "x"}, {"PYTHONPATH": older}, "toolkit-mismatch", ["CUDA 12.8"]),
+        ({"spec": "fill"}, {}, "unknown-setting", ["'specs'"]),
+        ({"specs": "fil"}, {}, "no-kernels", ["'fil'"]),
+        ({"label": "a b"}, {}, "bad-label", ["'a b'"]),
+        ({"archs": "7.0"}, {}, "arch-unsupported", ["config setting archs", "CUDA 13.0", "7.0"]),
     ):
         error = hook(user, "build_wheel", settings, status=1, **variables)
-        assert words in error
+        assert f"Error code: {code}" in error and all(fact in error for fact in facts), error
         assert "Traceback" not in error
 
 

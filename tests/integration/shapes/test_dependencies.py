@@ -25,7 +25,8 @@ def test_cutlass_is_found_in_nvidias_wheel(machine, project, declaring, with_cut
         """
     extension = "SharedLibrary('libtiny', 'k.cu', dependencies=[CUTLASS_UTIL, CUTLASS_FMHA])"
     root = project(files=declaring(extension, k_cu=source))
-    assert "Or install nvidia-cutlass" in machine.build(root, fails=True)
+    error = machine.build(root, fails=True)
+    assert "Error code: missing-dependency" in error and "nvidia-cutlass" in error
     log = machine.build(root, PYTHONPATH=with_cutlass)
     assert "Using cutlass from site-packages/cutlass_library/source." in log
     assert machine.call(root / "libtiny.so", "major") == 4

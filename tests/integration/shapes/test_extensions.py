@@ -142,21 +142,33 @@ def test_the_same_tree_then_builds_for_the_cpu_and_without_native_code(machine, 
 
 
 @pytest.mark.parametrize(
-    ("variables", "message"),
+    ("variables", "code", "facts"),
     [
-        ({"TOOLBOX_ENABLE_EXTRAS": "YES"}, "TOOLBOX_ENABLE_EXTRAS asks for extras, but absent was"),
-        ({"TOOLBOX_ENABLE_WGMMA": "1", "TORCH_CUDA_ARCH_LIST": "8.0"}, "but it needs 9.0"),
-        ({"TOOLBOX_ENABLE_WGMA": "1"}, "Did you mean 'wgmma'?"),
-        ({"TOOLBOX_SCALE_PATH": "vendor/unit"}, "is not scale: it has no include/scale.h"),
-        ({"TOOLBOX_MAX_JOBS": "many"}, "TOOLBOX_MAX_JOBS='many' is not a positive whole number"),
-        ({"TOOLBOX_BACKEND": "rocm", "ROCM_HOME": "/nowhere"}, "is not a ROCm SDK"),
-        ({"TORCH_CUDA_ARCH_LIST": "native", "CUDA_VISIBLE_DEVICES": ""}, "Error code: no-gpu"),
-        ({"TORCH_CUDA_ARCH_LIST": "7.0"}, "Error code: arch-unsupported"),
+        (
+            {"TOOLBOX_ENABLE_EXTRAS": "YES"},
+            "feature-unavailable",
+            ["TOOLBOX_ENABLE_EXTRAS", "absent"],
+        ),
+        (
+            {"TOOLBOX_ENABLE_WGMMA": "1", "TORCH_CUDA_ARCH_LIST": "8.0"},
+            "feature-unavailable",
+            ["TOOLBOX_ENABLE_WGMMA", "9.0"],
+        ),
+        ({"TOOLBOX_ENABLE_WGMA": "1"}, "unknown-feature", ["'wgmma'"]),
+        (
+            {"TOOLBOX_SCALE_PATH": "vendor/unit"},
+            "missing-dependency",
+            ["TOOLBOX_SCALE_PATH=", "include/scale.h"],
+        ),
+        ({"TOOLBOX_MAX_JOBS": "many"}, "bad-variable", ["TOOLBOX_MAX_JOBS='many'"]),
+        ({"TOOLBOX_BACKEND": "rocm", "ROCM_HOME": "/nowhere"}, "bad-rocm-home", ["/nowhere"]),
+        ({"TORCH_CUDA_ARCH_LIST": "native", "CUDA_VISIBLE_DEVICES": ""}, "no-gpu", ["native"]),
+        ({"TORCH_CUDA_ARCH_LIST": "7.0"}, "arch-unsupported", ["7.0"]),
     ],
 )
-def test_what_cannot_be_had_is_refused_before_compiling(machine, project, variables, message):
+def test_what_cannot_be_had_is_refused_before_compiling(machine, project, variables, code, facts):
     output = machine.build(project("toolbox"), fails=True, **variables)
-    assert message in output
+    assert f"Error code: {code}" in output and all(fact in output for fact in facts), output
     assert "Compiling" not in output
 
 

@@ -38,9 +38,10 @@ def test_make_runs_once_and_each_library_gets_its_place(machine, project, tmp_pa
 def test_a_library_that_make_does_not_write_is_named(machine, project):
     root = project(files=FILES | {"native/Makefile": MAKEFILE.replace(" lib/libtwo.so", "")})
     log = machine.build(root, fails=True)
-    assert "pkg.sub.libtwo: make ended well, but wrote no lib/libtwo.so." in log
+    assert "Error code: no-make-output" in log
+    assert "pkg.sub.libtwo: " in log and "lib/libtwo.so" in log
 
 
 def test_libraries_cannot_share_one_file(machine, project):
     root = project(files=FILES | {"setup.py": SETUP.replace("lib/{}.so", "lib/libone.so")})
-    assert "would not each get a file of their own" in machine.build(root, fails=True)
+    assert "Error code: shared-make-output" in machine.build(root, fails=True)

@@ -128,10 +128,12 @@ def plain(shop):
 
 @pytest.fixture(scope="session")
 def said():
-    """The findings of one check and status, as text."""
+    """The findings of one check and status, as text. With `naming`, those that have each fact."""
 
-    def findings(wheel, check, status="failed", **expect):
+    def findings(wheel, check, status="failed", *, naming=(), **expect):
         found = verify(wheel, Expectations(**expect)).with_status(status)
-        return "\n".join(str(finding) for finding in found if finding.check == check)
+        texts = [str(finding) for finding in found if finding.check == check]
+        print(*texts, sep="\n")  # A failed test shows what `naming` left out.
+        return "\n".join(text for text in texts if all(fact in text for fact in naming))
 
     return findings

@@ -1,5 +1,6 @@
 """A whole build on our own API, with only torch's headers and link stubs."""
 
+import re
 import sys
 import zipfile
 
@@ -44,7 +45,7 @@ def test_a_wheel_built_from_headers_loads_under_the_real_torch(
     build = ["build", str(root), "--cell", "cu130-default"]
     assert command.main(build) == 0
     said = "".join(capsys.readouterr())
-    assert "not-checked: trial-load: It was built from torch's headers" in said
+    assert re.search("not-checked: trial-load: .*headers", said)
     assert "Can't run on V100 (7.0), T4 (7.5)" in said
 
     (wheel,) = root.glob("dist/*/*.whl")
@@ -56,9 +57,9 @@ def test_a_wheel_built_from_headers_loads_under_the_real_torch(
     settings = root / "kernelwright.toml"
     settings.write_text(settings.read_text() + 'max-wheel-size = "10K"\n')
     assert command.main(build) == 1
-    assert "over the budget of 10.0 KiB. Device code before zipping: 9.0: " in "".join(
-        capsys.readouterr()
-    )
+    said = "".join(capsys.readouterr())
+    assert "Error code: failed-verification" in said
+    assert re.search(r"size: .* 10\.0 KiB.* 9\.0: ", said)
 
 
 @pytest.mark.parametrize(

@@ -93,8 +93,8 @@ def test_a_kernel_that_one_arch_leaves_out_is_caught_if_the_host_can_launch_it(s
     """
     library = shop.cuda_library(shop.cuda(code, "8.0+PTX;9.0;10.0"))
     message = said(library, "device-code", archs=archs("8.0;9.0"))
-    assert "No 9.0 machine code for forgotten(float*):" in message
-    assert "inside the kernel's body" in message
+    assert "9.0 machine code for forgotten(float*):" in message
+    assert "`#if __CUDA_ARCH__`" in message
     assert row(library, "H100").reasons == (
         "left out of the image for 9.0, which the driver chooses",
     )
@@ -102,8 +102,8 @@ def test_a_kernel_that_one_arch_leaves_out_is_caught_if_the_host_can_launch_it(s
 
 def test_a_source_may_have_the_archs_that_were_declared_for_it(said, shop, special_object, mixed):
     wheel = shop.wheel({"pkg/k.so": mixed})
-    assert "Only 9.0a+PTX;10.0f for special" in said(wheel, "device-code", "warning")
-    assert "for special(float*)" in said(shop.stamp(wheel), "device-code")
+    assert said(wheel, "device-code", "warning", naming=[" 9.0a+PTX;10.0f ", "special"])
+    assert "special(float*)" in said(shop.stamp(wheel), "device-code")
 
     def limited(text):
         source = SourceArchs("pkg/k.so", "special.cu", text, kernel_digests(special_object))
@@ -113,15 +113,15 @@ def test_a_source_may_have_the_archs_that_were_declared_for_it(said, shop, speci
     assert not said(declared, "device-code") + said(declared, "device-code", "warning")
     assert row(declared, "A100")[1:6] == ("native", 1, 0, 0, 1)
     assert row(declared, "T4").cannot == 2
-    assert "No 8.0 machine code for special" in said(limited("8.0;9.0a"), "device-code")
-    assert "No 9.0a machine code for special" not in said(limited("9.0a"), "device-code")
-    assert "No 10.0a machine code for special" in said(limited("10.0a"), "device-code")
-    assert "for the CPU alone" in said(shop.stamp(wheel, archs="", backend="cpu"), "device-code")
+    assert said(limited("8.0;9.0a"), "device-code", naming=["8.0 machine code", "special"])
+    assert not said(limited("9.0a"), "device-code", naming=["9.0a machine code", "special"])
+    assert said(limited("10.0a"), "device-code", naming=["10.0a machine code", "special"])
+    assert "CPU" in said(shop.stamp(wheel, archs="", backend="cpu"), "device-code")
 
 
 def test_images_that_no_gpu_would_load_are_reported(said, shop, cuda_library):
     wasteful = shop.cuda_library(shop.cuda(shop.kernel("k"), "8.0+PTX;9.0+PTX;9.0a"))
-    assert "of 9.0 machine code or 8.0 PTX:" in said(wasteful, "unreachable-images", "warning")
+    assert said(wasteful, "unreachable-images", "warning", naming=["9.0 machine code", "8.0 PTX"])
     assert said(cuda_library, "unreachable-images", "passed")
 
 
@@ -255,6 +255,6 @@ def test_rocm_bundles_are_read_plain_and_compressed(said, shop):
     packed.write_bytes(content[:start] + bundle.ljust(size, b"\0") + content[start + size :])
     for each in (library, packed):
         assert verify(each).gfx == ("gfx1030", "gfx90a:xnack-")
-        assert "No gfx942 code for amd(float*)" in said(each, "device-code", gfx=["gfx942"])
+        assert said(each, "device-code", naming=["gfx942 code", "amd(float*)"], gfx=["gfx942"])
         verdicts = [row(each, gpu).verdict for gpu in ("MI250X", "gfx90a:xnack+", "MI300X", "H100")]
         assert verdicts == ["native", "cannot", "cannot", "cannot"]

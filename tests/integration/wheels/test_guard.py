@@ -161,10 +161,9 @@ def test_a_package_that_calls_the_guard_itself_is_left_alone(user):
     assert user(init=init, torch=None)[:2] == (1, "first\n")
 
 
-def test_a_package_that_is_not_there_is_refused(shop):
-    with pytest.raises(ConfigError, match="Did you mean 'pkg'") as caught:
+def test_a_package_that_is_not_there_is_refused(shop, refused):
+    with refused(ConfigError, "unguardable-package", "'pkgs'", "'pkg'"):
         shop.stamp(shop.wheel({"pkg/__init__.py": ""}), Guarding(["pkgs"]))
-    assert caught.value.code == "unguardable-package"
 
 
 def test_the_guards_rules_are_those_of_the_arch_model():

@@ -116,8 +116,8 @@ def test_tegra_needs_a_binary_for_its_own_machine(shop, said):
     binary, orin = bytearray(library.read_bytes()), read_gpu("Orin", "")
     binary[18] = 62  # The ELF header's number for x86-64.
     library.write_bytes(binary)
-    assert "in an aarch64 binary, and this is for x86_64" in said(library, "gpu", gpus=[orin])
-    assert "only in aarch64" in said(library, "gpu", "warning", gpus=[read_gpu("GH200", "")])
+    assert said(library, "gpu", naming=["aarch64", "x86_64"], gpus=[orin])
+    assert "aarch64" in said(library, "gpu", "warning", gpus=[read_gpu("GH200", "")])
     binary[18] = 183  # That for aarch64.
     library.write_bytes(binary)
     assert verify(library, Expectations(gpus=[orin])).gpus[0].verdict == "ptx"

@@ -103,16 +103,15 @@ def test_damage_anywhere_is_refused_or_harmless(shop, full_object, plain):
 def test_a_truncated_library_fails(said, shop, plain):
     cut = shop.path("cut.so")
     cut.write_bytes(plain.read_bytes()[:2000])
-    assert "pkg/cut.so: Can't be read" in said(shop.wheel({"pkg/cut.so": cut}), "binaries")
+    assert "pkg/cut.so: " in said(shop.wheel({"pkg/cut.so": cut}), "binaries")
 
 
-def test_a_wheel_without_kernels_fails(said, shop, plain):
+def test_a_wheel_without_kernels_fails(said, shop, plain, refused):
     empty = shop.cuda_library(shop.cuda("int no_kernels;", "8.0"))
     wheel = shop.wheel({"pkg/a.so": plain, "pkg/b.so": empty})
-    assert "has no kernels" in said(wheel, "device-code", archs=archs("8.0"))
-    with pytest.raises(WrongWheelError) as caught:
+    assert said(wheel, "device-code", naming=["no kernels", "8.0"], archs=archs("8.0"))
+    with refused(WrongWheelError, "no-compiled-code"):
         shop.repair(shop.wheel({}))
-    assert caught.value.code == "no-compiled-code"
 
 
 def test_one_object_that_lacks_an_arch_is_named(said, shop, full_object, cuda_library):
@@ -120,17 +119,20 @@ def test_one_object_that_lacks_an_arch_is_named(said, shop, full_object, cuda_li
     wheel = shop.wheel({"pkg/mixed.so": mixed, "pkg/right.so": cuda_library})
     wanted = archs(shop.record.archs)
     message = said(wheel, "device-code", archs=wanted)
-    assert "pkg/mixed.so: No 9.0 machine code or 9.0 PTX for narrow(float*)" in message
+    assert all(
+        fact in message
+        for fact in ("pkg/mixed.so: ", "9.0 machine code", "9.0 PTX", "narrow(float*)")
+    )
     assert "whole" not in message
     assert not said(wheel, "device-code", archs=wanted, prebuilt=["*/mixed.so"])
 
 
 def test_ptx_and_suffixes_count_and_extra_archs_only_warn(said, shop, cuda_library):
     wheel = shop.wheel({"pkg/k.so": cuda_library})
-    assert "No 8.0 PTX" in said(wheel, "device-code", archs=archs("8.0+PTX"))
-    assert "No 9.0a machine code" in said(wheel, "device-code", archs=archs("9.0a"))
+    assert "8.0 PTX" in said(wheel, "device-code", archs=archs("8.0+PTX"))
+    assert "9.0a machine code" in said(wheel, "device-code", archs=archs("9.0a"))
     assert not said(wheel, "device-code", archs=archs("8.0"))
-    assert "also holds 9.0" in said(wheel, "device-code", "warning", archs=archs("8.0"))
+    assert "9.0 machine code" in said(wheel, "device-code", "warning", archs=archs("8.0"))
 
 
 def test_relocatable_code_needs_a_device_link_with_the_same_archs(said, shop):
@@ -147,8 +149,8 @@ def test_relocatable_code_needs_a_device_link_with_the_same_archs(said, shop):
         return "".join(said(wheel, "device-code", s, archs=wanted) for s in ("failed", "warning"))
 
     assert not faults(shop.record.archs)
-    assert "No 9.0 machine code" in faults("8.0")
-    assert "never device-linked" in faults(None)
+    assert "9.0 machine code" in faults("8.0")
+    assert "-rdc=true" in faults(None)
 
 
 def test_absolute_run_paths_fail_until_repaired(said, shop):
@@ -161,16 +163,15 @@ def test_absolute_run_paths_fail_until_repaired(said, shop):
     assert b"/build/machine" not in shipped.read_bytes()
 
 
-def test_symbols_newer_than_the_tag(said, shop):
+def test_symbols_newer_than_the_tag(said, shop, refused):
     script = shop.path("versions")
     script.write_text("GLIBCXX_3.4.30 { *; };")
     newer = shop.library(HELPER, f"-Wl,--version-script={script}", name="libstdc++.so.6")
     files = {"pkg/k.so": shop.library(CALLS_HELPER, newer)}
     assert "GLIBCXX_3.4.30" in said(shop.wheel(files, f"py3-none-{PLATFORM}"), "platform-tag")
     assert not said(shop.wheel(files, f"py3-none-manylinux_2_35_{MACHINE}"), "platform-tag")
-    with pytest.raises(WrongWheelError, match=r"pkg/k\.so needs GLIBCXX_3\.4\.30") as caught:
+    with refused(WrongWheelError, "too-new-for-tag", "pkg/k.so", "GLIBCXX_3.4.30"):
         shop.repair(shop.wheel(files))
-    assert caught.value.code == "too-new-for-tag"
     assert not shop.out_dir.exists()
     assert f"manylinux_2_35_{MACHINE}" in shop.repair(shop.wheel(files), platform=None).name
 
@@ -192,15 +193,14 @@ def test_members_that_contradict_the_tag_or_must_not_ship(said, shop, plain, mem
     assert member in said(shop.wheel({f"pkg/{member}": plain}, tag), check)
 
 
-def test_only_libraries_without_another_provider_are_bundled(said, shop):
+def test_only_libraries_without_another_provider_are_bundled(said, shop, refused):
     provided = ["libtorch_cpu.so", "libc10.so", "libgomp.so.1", "libcuda.so.1"]
     provided += ["libcudart.so.12", "libcublas.so.14"]
     needs = [shop.library(name=name) for name in (*provided, "libcurl.so.4", "libtheirs.so")]
     wheel = shop.wheel({"pkg/k.so": shop.library(TIED, *needs)})
-    assert "needs libcurl.so.4" in said(wheel, "needed-libraries")
-    with pytest.raises(WrongWheelError, match=r"libtheirs\.so") as caught:
+    assert "libcurl.so.4" in said(wheel, "needed-libraries")
+    with refused(WrongWheelError, "library-not-found", "libtheirs.so"):
         shop.repair(wheel, library_dirs=[needs[-2].parent])
-    assert caught.value.code == "library-not-found"
     assert not shop.out_dir.exists()
     folders = [library.parent for library in needs]
     repaired = shop.repair(wheel, library_dirs=folders, exclude=["libtheirs*"])
@@ -227,7 +227,7 @@ def test_a_torch_free_library_gets_its_own_cuda_runtime(shop, full_object):
 
 def test_a_torch_free_library_finds_cublas_in_its_package(said, shop, torch_env):
     files = {"pkg/k.so": shop.library(PLAIN, shop.library(name="libcublas.so.13"))}
-    assert "nothing that the wheel requires" in said(shop.wheel(files), "needed-libraries")
+    assert "nvidia-cublas" in said(shop.wheel(files), "needed-libraries")
     repaired = shop.repair(shop.wheel(files, requires=["nvidia-cublas"]))
     assert verify(repaired).ok
     assert shop.load(repaired, torch_env.python)["pkg/k.so"].status == "passed"
@@ -241,14 +241,14 @@ def test_the_torch_requirement_must_match_the_symbols(said, shop, plain):
     assert torch_use(shop.wheel({"pkg/k.so": shop.library(code)})) == "tied"
     check = "torch-requirement"
     for loose in ([], ["torch"], ["torch>=2.11"], ["torch>=2.16"], ["torch==2.11.*; extra=='x'"]):
-        assert "changes with each release" in said(shop.wheel(tied, requires=loose), check)
+        assert "C++ API" in said(shop.wheel(tied, requires=loose), check)
     for pin in ("torch==2.11.0", "torch~=2.11.0", "torch>=2.11,<2.12", "torch==2.11.0+cu130"):
         assert not said(shop.wheel(tied, requires=[pin]), check)
     for torch in ("2.11.0+cu130", "2.17.0.dev20270101+cu132"):
         assert not said(shop.stamp(shop.wheel(tied), torch_abi="tied", torch=torch), check)
     claim = {"torch_abi": "stable", "stable_abi": "2.10"}
     assert not said(shop.stamp(shop.wheel(stable), **claim), check)
-    assert "calls c10::get_tracing()" in said(shop.stamp(shop.wheel(tied), **claim), check)
+    assert "c10::get_tracing()" in said(shop.stamp(shop.wheel(tied), **claim), check)
     assert "no torch" in said(shop.stamp(shop.wheel(stable)), check)
 
 

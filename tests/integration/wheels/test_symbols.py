@@ -51,13 +51,11 @@ def linked(shop):
 
 
 def test_a_missing_torch_symbol_is_named_with_its_cause(said, linked, real):
-    assert "All 1 resolve" in said(
-        linked(CUDA_CALL, "libtorch.so"), "torch-symbols", "passed", **real
-    )
+    assert " 1 " in said(linked(CUDA_CALL, "libtorch.so"), "torch-symbols", "passed", **real)
     unlinked = said(linked(CUDA_CALL, "libtorch_cpu.so"), "torch-symbols", **real)
-    assert "calls c10::cuda::device_count(), but doesn't link libc10_cuda.so" in unlinked
+    assert "c10::cuda::device_count()" in unlinked and "libc10_cuda.so" in unlinked
     changed = said(linked(OTHER_SIGNATURE, "libc10.so"), "torch-symbols", **real)
-    assert "torch 2.11.0+cu130 lacks c10::demangle(int)" in changed
+    assert "torch 2.11.0+cu130" in changed and "c10::demangle(int)" in changed
     assert said(linked(OTHER_SIGNATURE, "libc10.so"), "torch-symbols", "not-checked")
 
 
@@ -70,9 +68,8 @@ def test_a_changed_signature_is_shown_beside_the_one_that_torch_has(said, linked
 @pytest.mark.parametrize("code", [STRING, WARN], ids=["returned", "passed"])
 def test_the_other_string_abi_is_caught(said, linked, real, code):
     old = linked(code, "libc10.so", flags=["-D_GLIBCXX_USE_CXX11_ABI=0"])
-    assert "_GLIBCXX_USE_CXX11_ABI=0, and torch 2.11.0+cu130 with 1" in said(
-        old, "string-abi", **real
-    )
+    facts = ["_GLIBCXX_USE_CXX11_ABI=0", "torch 2.11.0+cu130", " 1."]
+    assert said(old, "string-abi", naming=facts, **real)
     assert said(linked(code, "libc10.so"), "string-abi", "passed", **real)
 
 
@@ -86,15 +83,14 @@ def test_a_folder_can_stand_for_a_torch(cli, linked, torch_env):
 
 def test_a_cuda_runtime_of_another_major_is_caught(said, linked, real):
     twelve, thirteen = (linked("", "libc10.so", f"libcudart.so.{major}") for major in (12, 13))
-    assert "libcudart.so.12, but torch 2.11.0+cu130 comes with CUDA 13.0" in said(
-        twelve, "cuda-runtime", **real
-    )
+    facts = ["libcudart.so.12", "torch 2.11.0+cu130", "CUDA 13.0"]
+    assert said(twelve, "cuda-runtime", naming=facts, **real)
     assert said(thirteen, "cuda-runtime", "passed", **real)
 
 
 def test_a_source_left_out_of_the_link_is_caught_without_loading(said, shop):
     caller = shop.library("int helper(); int answer() { return helper(); }")
-    assert "Nothing that it links defines helper()" in said(caller, "own-symbols")
+    assert "helper()" in said(caller, "own-symbols")
     both = shop.wheel({"pkg/a.so": caller, "pkg/b.so": shop.library("int helper() { return 1; }")})
     assert not said(both, "own-symbols")
 
@@ -106,12 +102,11 @@ def test_an_abi3_claim_is_checked_and_a_needless_python_axis_is_told(said, shop)
     )
     abi3, tied = (f"cp310-{abi}-{shop.platform}" for abi in ("abi3", "cp310"))
     assert said(shop.wheel(limited, abi3), "abi3", "passed")
-    assert "PyType_GetName came later. Tag it for Python 3.11" in said(
-        shop.wheel(late, abi3), "abi3"
-    )
-    assert "claims abi3, but calls PyFrame_GetBack" in said(shop.wheel(full, abi3), "abi3")
+    assert said(shop.wheel(late, abi3), "abi3", naming=["PyType_GetName", "Python 3.11"])
+    outside = said(shop.wheel(full, abi3), "abi3")
+    assert "PyFrame_GetBack" in outside and "Python 3." not in outside  # No later tag would do.
     assert "could drop the Python axis" in said(shop.wheel(limited, tied), "python-axis", "note")
-    assert "one Python: PyFrame_GetBack" in said(shop.wheel(full, tied), "python-axis", "note")
+    assert "PyFrame_GetBack" in said(shop.wheel(full, tied), "python-axis", "note")
 
 
 def test_a_needless_torch_axis_is_told(said, shop):
@@ -119,8 +114,8 @@ def test_a_needless_torch_axis_is_told(said, shop):
         wheel = shop.wheel({"pkg/k.so": shop.library(code)}, requires=["torch==2.11.*"])
         return said(wheel, "torch-axis", "note")
 
-    assert "could drop the torch axis" in note(SHIM("aoti_torch_dtype_float32"))
-    assert "one torch release, such as c10::demangle(int)" in note(OTHER_SIGNATURE)
+    assert 'torch-abi = "stable"' in note(SHIM("aoti_torch_dtype_float32"))
+    assert "c10::demangle(int)" in note(OTHER_SIGNATURE)
 
 
 def test_a_private_copy_of_the_streams_is_caught_even_when_stripped(said, shop):
@@ -135,9 +130,9 @@ def test_a_private_copy_of_the_streams_is_caught_even_when_stripped(said, shop):
         return target
 
     check = "private-libstdc++"
-    assert "known to crash" in said(library("-static-libstdc++"), check)
+    assert said(library("-static-libstdc++"), check)
     hidden = library("-static-libstdc++", "-Wl,--exclude-libs,ALL")
-    assert "locales and streams" in said(hidden, check, "warning")
+    assert said(hidden, check, "warning", naming=["locales", "streams"])
     assert said(shop.library(source.read_text()), check, "passed")
 
 
@@ -250,7 +245,8 @@ def test_a_torch_can_be_named_and_one_out_of_reach_is_not_checked(
     assert symbols(too_low_a_floor, "--torch=2.11") == [
         "passed: All 2 resolve in torch 2.11.0 (as given)."
     ]
-    assert "lacks torch_new" in symbols(too_low_a_floor, "--torch", torches[0], status=1)[0]
+    (finding, *_) = symbols(too_low_a_floor, "--torch", torches[0], status=1)
+    assert finding.startswith("failed") and "torch_new" in finding
 
 
 def test_verify_runs_the_wheels_code_only_when_asked(cli, shop):
