@@ -288,7 +288,7 @@ def test_from_a_tag_to_an_install(hub_for, stand_in_gpu, server, tmp_path):
     assert not steps_run(hub, "build")["cu130", "cicc"]
     hub.job("combine")
 
-    assert "Skipped: no GPU" in hub.job("test-gpu", CUDA_VISIBLE_DEVICES="")
+    assert "Skipped the GPU tests" in hub.job("test-gpu", CUDA_VISIBLE_DEVICES="")
     hub.job("assemble")
     assert NO_GPU_NOTE in released(tmp_path, "artifacts/release")["notes"]
 

@@ -39,7 +39,7 @@ def test_the_tutorial_ends_with_an_installed_wheel(tmp_path, environment, torch_
     # The new environment is lent a torch, so that pip need not fetch gigabytes.
     lent = shlex.quote("\n".join(map(str, torch_env.site_dirs)))
     lend_torch = f'echo {lent} > "$(echo "$VIRTUAL_ENV"/lib/*/site-packages)/torch.pth"'
-    script.insert(script.index("pip install dist/*/*.whl"), lend_torch)
+    script.insert(script.index("pip install dist/cu*/*.whl"), lend_torch)
 
     path = os.pathsep.join([os.path.dirname(sys.executable), os.defpath])
     variables = {**environment.variables, "PATH": path}

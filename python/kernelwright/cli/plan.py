@@ -108,6 +108,8 @@ def plan(options: argparse.Namespace, env: Environment) -> None:
     ):
         if lines:
             to_stdout("\n  ".join([f"\n{heading}:", *lines]))
+    if not downloads:
+        to_stdout("\nThere is nothing large to download.")
 
 
 def _facts(cell: Cell) -> dict[str, str]:

@@ -34,7 +34,8 @@ def add_commands(commands: Commands) -> None:
     parser = add_command(
         commands, "verify", verify, "Judge a wheel or a library by its bytes.", _DETAILS
     )
-    parser.add_argument("wheel", type=Path, metavar="WHEEL", help="a wheel or a shared library")
+    meaning = "wheels or shared libraries, each of which gets its own report"
+    parser.add_argument("wheels", nargs="+", type=Path, metavar="WHEEL", help=meaning)
     for name, metavar, meaning in (
         ("--gpu", "NAME", "a GPU that it must run on, such as T4, 9.0, gfx942 or native"),
         ("--torch", "V", "resolve symbols in this torch: a version, a wheel or a folder"),
@@ -61,18 +62,20 @@ def add_commands(commands: Commands) -> None:
 
 
 def verify(options: argparse.Namespace, env: Environment) -> int:
+    return max(_verify_one(wheel, options, env) for wheel in options.wheels)
+
+
+def _verify_one(wheel: Path, options: argparse.Namespace, env: Environment) -> int:
     from kernelwright.verify import judge
     from kernelwright.verify.report import as_markdown, as_text
     from kernelwright.verify.trial_load import trial_load
 
-    if options.load and judge.is_library(options.wheel):
+    if options.load and judge.is_library(wheel):
         raise InputError("--load takes a wheel, and not a library on its own.")
     with reporting_to(to_stderr):
-        report = judge.verify(options.wheel, _expectations(options, env))
+        report = judge.verify(wheel, _expectations(wheel, options, env))
     if options.load:
-        report = report.plus(
-            trial_load(options.wheel, options.load, env, external=options.external)
-        )
+        report = report.plus(trial_load(wheel, options.load, env, external=options.external))
     if options.json:
         to_stdout(json.dumps(report.to_dict(strict=options.strict), indent=2))
     else:
@@ -80,7 +83,7 @@ def verify(options: argparse.Namespace, env: Environment) -> int:
     return int(not report.passes(strict=options.strict))
 
 
-def _expectations(options: argparse.Namespace, env: Environment) -> Expectations:
+def _expectations(wheel: Path, options: argparse.Namespace, env: Environment) -> Expectations:
     from kernelwright.provision.torch.parts import TorchFinder, read_torch
     from kernelwright.verify.report import Expectations
 
@@ -93,7 +96,7 @@ def _expectations(options: argparse.Namespace, env: Environment) -> Expectations
     if options.offline:
         env = Environment({**env.variables, "UV_OFFLINE": "1"})
     return Expectations(
-        archs=_expected_archs(options.archs, options.wheel, env) if is_nvidia else None,
+        archs=_expected_archs(options.archs, wheel, env) if is_nvidia else None,
         gfx=read_gfx(options.archs, "--archs") if is_amd else (),
         prebuilt=options.prebuilt,
         external=options.external,

@@ -58,7 +58,7 @@ class WheelTests:
                     "Run this on a machine with an NVIDIA GPU; `nvidia-smi` should list it.",
                     code="no-gpu",
                 )
-            say(f"Skipped: no GPU: {why_none}.")
+            say(f"Skipped the GPU tests: {why_none}.")
             return
         device = devices[0]
         wheels = find_wheels(self.folder)

@@ -49,7 +49,7 @@ def combine_and_prove(
     """Write the combined wheel into `folder`. `wheels` has each cell's verified one, by its id."""
     verbose = bool(run.env.switch("KERNELWRIGHT_VERBOSE"))
     log = CellLog(combination.id, run.dist.log_of(combination.id), verbose)
-    log.say(f"Combining {len(wheels)} cells")
+    log.say(f"Combining {len(wheels)} cell{'s' * (len(wheels) > 1)}")
     with using_installs(), reporting_to(log.say):
         wheel = join(
             list(wheels.values()),

@@ -68,6 +68,8 @@ class _Settings(NamedTuple):
     overrides_pin: bool
     max_bytes: int | None
     any_python: bool
+    #: Whether to say how one wheel could serve more machines, which an install has no use for.
+    advises: bool
 
 
 def finish(
@@ -100,6 +102,7 @@ def finish(
             overrides_pin=config.torch_pin == "override",
             max_bytes=config.max_wheel_size,
             any_python=cell.any_python,
+            advises=tools.duties.portable,
         )
         stamps = stamps_of(map(str, [*programs, *torch_files]))
         inputs = digest(own_recipe(env), repr(settings), repr(stamps))
@@ -209,7 +212,9 @@ def _stamp_and_verify(
     for finding in report.findings:
         if finding.status in ("warning", "not-checked"):
             said.append(f"{finding.status}: {finding}")
-        elif isinstance(finding, SavingNote) or (finding.check, finding.status) == ("gpu", "note"):
+        elif (finding.check, finding.status) == ("gpu", "note") or (
+            settings.advises and isinstance(finding, SavingNote)
+        ):
             said.append(finding.text)
     outcome = _Outcome(wheel.name, str(report.archs), repaired.needs_torch, as_text(report), said)
     return {"wheel": wheel.read_bytes(), "outcome": json.dumps(outcome).encode()}

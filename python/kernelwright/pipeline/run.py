@@ -133,15 +133,16 @@ class Run:
         """Raise if the cell's build reads a file that git ignores. That takes a build to see."""
         project = project_of(cell, self.project)
         snapshot = self._snapshot(project)
-        if not snapshot.ignored:
+        ignored = [name for name in snapshot.ignored if os.path.basename(name) != ".gitignore"]
+        if not ignored:
             return
-        say(f"Building {cell.id} to see if it uses what git ignores: {some_of(snapshot.ignored)}")
+        say(f"Building {cell.id} to see if it uses what git ignores: {some_of(ignored)}")
         log = CellLog(cell.id, self.dist.log_of(cell.id), verbose=False)
         with workspace(cell, project.config, snapshot, self.tools(cell), self.env) as space:
             snapshot.plant_stand_ins(space.top)
             # A failure for another reason is left to the build that follows.
             with (
-                noting_use(space.top, snapshot.ignored) as use,
+                noting_use(space.top, ignored) as use,
                 contextlib.suppress(KernelwrightError),
             ):
                 build_wheel(space, project.config, snapshot, log)

@@ -16,6 +16,7 @@ from kernelwright.launcher.events import Cubins, Step, Unshared
 from kernelwright.launcher.journal import Journal
 from kernelwright.ownership import remove_recognised
 from kernelwright.pipeline.dist import Dist, Entry
+from kernelwright.project.combined_wheels import CHANNEL
 from kernelwright.text import size_text, table_text
 
 _ROW_SUFFIX = ".result.json"
@@ -131,7 +132,8 @@ def _next_step(rows: Sequence[_Row], folder: Path, logs: Path) -> str:
             f"Wheels missing: {len(missing)} of {len(rows)}. The logs are in {folder / logs}.\n"
             "Next: mend the error above, and build again. What was compiled is kept."
         )
-    wheel = shlex.quote(str(folder / rows[0].wheel)) if len(rows) == 1 else "WHEEL"
+    choice = [row for row in rows if row.wheel.startswith(f"{CHANNEL}/")] or rows
+    wheel = shlex.quote(str(folder / choice[0].wheel)) if len(choice) == 1 else "WHEEL"
     return (
         f"Next: test on a GPU with `kernelwright test-gpu`, or install with\n  pip install {wheel}"
     )

@@ -39,7 +39,9 @@ def needed_settings(project: Path, config: Config, torch: Release | None = None)
         reason = "The project has arch flags of its own, which are replaced."
         settings.append(Setting("arch-flags", "override", reason))
     elif torch:  # An install is for these GPUs, however the script comes by its flags.
-        settings.append(Setting("arch-flags", "override", "The build is for your GPUs."))
+        settings.append(
+            Setting("arch-flags", "override", "Your archs win over any of the project's.")
+        )
     if standards := re.findall(r"-std=\w+\+\+(\d\d)", " ".join(script.texts)):
         torches = [torch] if torch else sorted(known_torches())
         settings += _newer_standards(min(map(int, standards)), torches)

@@ -11,6 +11,7 @@ import kernelwright
 from kernelwright.errors import ConfigError, InputError
 from kernelwright.project.declared import build_system, requires_kernelwright
 from kernelwright.project.setup_script import read_setup_script
+from kernelwright.reporting import say
 
 _NAME = "kernelwright"
 
@@ -40,9 +41,12 @@ def require_buildable(root: Path) -> None:
 
     A cell provides it unasked, so the release's own builds would not show that.
     """
+    system = build_system(root)
+    for each in system.requires:
+        if "file://" in each:
+            say(f"Other machines can't build the sdist, as it requires {each}. Use a git URL.")
     if requires_kernelwright(root):
         return
-    system = build_system(root)
     folders = [root, *(root / each for each in system.backend_path)]
     if any((folder / _NAME / "__init__.py").is_file() for folder in folders):
         return  # The project carries its own copy.

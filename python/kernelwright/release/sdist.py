@@ -100,7 +100,7 @@ def make_sdist(
     if not (nightly or commit.tags):  # This shows before anything is downloaded.
         raise InputError(
             f"Commit {commit.sha[:12]} has no tag.",
-            "Tag it with the project's version, such as v1.2.0, or pass --nightly.",
+            "Tag it with the project's version, such as v1.2.0 for 1.2.0, or pass --nightly.",
             code="wrong-tag",
         )
     # Companions, backends and arch sets may each have sources of their own.

@@ -121,7 +121,7 @@ class Steps:
         """Compile as few cells and archs both ways as it takes to cover every source of `cells`."""
         source = self.source()
         checks: list[CheckedCell] = []
-        say("Self-check: compiling the sources the plain way too, to compare the code.")
+        say("Self-check: compiling the sources the plain way too. These wheels are not released.")
         try:
             with self._run_from_sdist(source, "self-check", KERNELWRIGHT_SELF_CHECK="1") as run:
                 for cell in cells:
@@ -140,7 +140,7 @@ class Steps:
         name = f"self-check-{group}.json" if group else "self-check.json"
         save(self.parts.wheels / name, result)
         compared = sum(len(each.sources) for each in checks)
-        say(f"Self-check passed. Compiles that equal the plain way's: {compared}.")
+        say(f"Self-check passed. Sources compared: {compared}.")
 
     def test(self, *, require_gpu: bool) -> None:
         """Run `test-gpu` on the parts, once the wheels of an earlier matrix or sdist are gone."""
@@ -208,7 +208,7 @@ class Steps:
 
     def _check(self, cell: Cell, archs: ArchSet, run: Run) -> CheckedCell:
         """Build a cell for `archs` with the self-check on. Its wheel is not kept."""
-        say(f"Self-check of {cell.id}" + (f" for {archs}" if archs else ""))
+        say(f"Self-check of {cell.id}" + (f", for {archs} alone" if archs else ""))
         narrowed = dataclasses.replace(cell, archs=archs)
         (outcome,) = dataclasses.replace(run, force=True).build([narrowed])
         _require_success([outcome], run.dist)

@@ -101,7 +101,7 @@ def test_no_gpu_skips_before_looking_for_wheels(gate, project, monkeypatch, said
     with refused(KernelwrightError, "no-gpu"):
         gate()
     assert main(["test-gpu", "--project", str(project)]) == 0
-    assert said == ["Skipped: no GPU: no driver."]
+    assert said == ["Skipped the GPU tests: no driver."]
 
 
 def test_missing_and_damaged_wheels_are_named(gate, project, refused):

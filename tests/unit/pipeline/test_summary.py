@@ -57,3 +57,10 @@ def test_line_info_is_named_if_it_is_much_of_much_code(tmp_path, size, line_info
     journal.add(Cubins("k.cu", 99 * MIB, 0))  # as a self-check would
     hints = line_info_hints(journal)
     assert [share in hint and SETTING in hint for hint in hints] == ([True] if share else [])
+
+
+def test_the_wheel_to_install_is_the_combined_one(dist):
+    cells = ["cu128", "cu130", "combined"]
+    for cell in cells:
+        keep_row(dist, cell, 1.0, entry(cell), False)
+    assert summary(dist, cells).endswith("pip install dist/combined/demo-1.0.whl")

@@ -5,6 +5,7 @@ import pytest
 from kernelwright.cli import main
 from kernelwright.errors import ConfigError
 from kernelwright.release.own_requirement import own_requirement, require_buildable
+from kernelwright.reporting import reporting_to
 
 OURS = own_requirement()
 ON_OUR_API = "from kernelwright import setup\n"
@@ -56,3 +57,10 @@ def test_the_advice_is_the_cure(tmp_path, capsys):
     (tmp_path / "pyproject.toml").write_text(lines)
     assert main(["release", str(tmp_path)]) == 2
     assert "Error code: no-commit" in capsys.readouterr().err
+
+
+def test_a_requirement_that_only_this_machine_has_is_named(tmp_path):
+    local, said = "kernelwright @ file:///somewhere", []
+    with reporting_to(said.append):
+        check(tmp_path, {"pyproject.toml": f'[build-system]\nrequires = ["torch", "{local}"]'})
+    assert [local in line for line in said] == [True]

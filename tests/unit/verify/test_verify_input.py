@@ -188,3 +188,12 @@ def test_a_wheels_own_words_stay_text():
     report = Report("w", (Finding("c", "failed", "\x1b[2J\n::error::<img> | [a](b)"),))
     assert r"\x1b[2J\n::error" in as_text(report)
     assert r"\<img\> \| \[a\](b) |" in as_markdown(report)
+
+
+def test_each_of_several_wheels_gets_a_report(tmp_path, capsys):
+    first = wheel_with(tmp_path, {"p-1.dist-info/WHEEL": "Tag: py3-none-any"})
+    second = tmp_path / "p-2-py3-none-any.whl"
+    second.write_bytes(first.read_bytes())
+    assert main(["verify", str(first), str(second), "--offline"]) == 1
+    said = capsys.readouterr().out
+    assert first.name in said and second.name in said
