@@ -256,6 +256,10 @@ def _remove_unlinked_downloads(home: Path) -> None:
             with contextlib.suppress(OSError, ForeignFilesError):
                 UV_CACHE.remove_inside(uv_cache, package)
         if UV_CACHE.owns(uv_cache):
+            # For a wheel from a folder, uv trusts its note without looking for the package.
+            for note in uv_cache.glob("wheels-v*/**/*.rev"):
+                if not note.with_suffix("").exists():
+                    UV_CACHE.remove_inside(uv_cache, note)
             # uv keeps a further link to each file, under the name of its content.
             for file in uv_cache.glob("files-v*/**/*"):
                 remove_recognised(file, lambda path: path.lstat().st_nlink == 1)

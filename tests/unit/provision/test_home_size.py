@@ -2,10 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -14,8 +17,16 @@ from kernelwright.cell import Cell, TorchSource
 from kernelwright.cli import main
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
-from kernelwright.provision.home import Turns, home_space, installs, prune_home, using_installs
+from kernelwright.provision.home import (
+    Turns,
+    home_space,
+    installs,
+    prune_home,
+    shrink,
+    using_installs,
+)
 from kernelwright.provision.pins import UNLOCKED
+from kernelwright.provision.python_packages import uv
 from kernelwright.provision.torch import full_install
 from kernelwright.reporting import reporting_to
 from kernelwright.versions import Release, running_python
@@ -136,3 +147,18 @@ def test_cells_share_a_turn_only_with_those_of_their_torch():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(build, cells))
     assert [len(each) for each in seen] == [1] * 8
+
+
+def test_a_wheel_from_a_folder_installs_again_after_its_download_was_removed(
+    stand_in, env_with, home, tmp_path
+):
+    name = "numpy-2.0-py3-none-any.whl"
+    write_atomically(tmp_path / "links" / name, stand_in.files[f"/simple/{name}"])
+    links = {"UV_NO_INDEX": "1", "UV_FIND_LINKS": str(tmp_path / "links")}
+    env = env_with(KERNELWRIGHT_HOME_SIZE="1", **links)
+    for _ in range(2):
+        found = uv.create_venv(tmp_path / "venv", Path(sys.executable), ["numpy"], None, env)
+        assert found == ("numpy==2.0",)
+        shutil.rmtree(tmp_path / "venv")
+        shrink(home, 0)
+        assert not list(home.glob("downloads/uv/archive-v*/*"))
