@@ -90,6 +90,8 @@ def test_rebuilds_are_incremental_and_a_removed_kernel_is_not_packaged(user, tmp
     ],
 )
 def test_archs(user, tmp_path, variables, archs):
+    runtime = user.root / "pyproject.toml"
+    runtime.write_text(runtime.read_text().replace('archs = "9.0"', ""))
     install(hook(user, "build_wheel", {"specs": "fill"}, **variables), tmp_path / "site")
     fatbins = read_fatbins(tmp_path / "site/demo_kernel_cache/fill.so")
     assert {
