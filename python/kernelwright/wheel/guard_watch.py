@@ -2,6 +2,7 @@
 
 kernelwright copies this file into a wheel, and a .pth file calls it at each start of Python. So it
 does next to nothing until torch, ctypes or one of the wheel's extensions is imported.
+PYTEST_DONT_REWRITE keeps pytest from warning of that early import, if the wheel has a plugin.
 """
 
 import sys
