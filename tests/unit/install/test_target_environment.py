@@ -224,7 +224,7 @@ def test_a_swap_that_ends_at_any_move_is_undone(tmp_path, monkeypatch, is_killed
 
     for limit in range(len(old) + len(places)):
         if not is_killed:
-            with refused(ProvisionError, "cannot-write", "No space left"):
+            with refused(ProvisionError, "disk-full", "No space left"):
                 swap_until(limit)
         elif child := os.fork():
             assert os.waitpid(child, 0)[1] == 0

@@ -38,7 +38,7 @@ def test_a_failed_install_leaves_nothing(slot, refused):
         fill(slot, None)
         raise OSError(28, "No space left on device")
 
-    with refused(ProvisionError, "cannot-write", "No space left", "KERNELWRIGHT_HOME"):
+    with refused(ProvisionError, "disk-full", "No space left", "KERNELWRIGHT_HOME"):
         slot.ensure(install)
     assert not slot.folder.exists()
 
