@@ -42,6 +42,7 @@ def with_set_options(advice: str) -> str:
         return f"{verb} --set {shlex.quote(f'{found[2]}={found[3] or found[4]}')}"
 
     def named(found: re.Match[str]) -> str:
-        return "with --set " + ("env.NAME=VALUE" if found[1] == "env" else f"{found[1]}=NAME")
+        forms = {"env": "env.NAME=VALUE", "patches": "patches=FILE"}
+        return "with --set " + forms.get(found[1], f"{found[1]}=NAME")
 
     return _NAMED.sub(named, _ASSIGNED.sub(assigned, advice))

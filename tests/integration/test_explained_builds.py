@@ -2,13 +2,14 @@
 
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
 from kernelwright import process
 from kernelwright.builder.diagnosis import compile_error
 from kernelwright.errors import WrongWheelError
-from kernelwright.pipeline.compiling import require_kernels
+from kernelwright.pipeline.absent_kernels import require_kernels
 from kernelwright.project.checkout.snapshot import Snapshot
 
 NVCC = ("nvcc", "-c", "-arch=sm_80", "-Xcompiler=-fPIC")
@@ -39,7 +40,8 @@ class Build:
             for name in members:
                 archive.write(project / name, f"demo/{name}")
         snapshot = Snapshot(project, project, tuple(self.files), (".",), "")
-        require_kernels(wheel, self.each.journal, snapshot)
+        space = SimpleNamespace(journal=self.each.journal, project=project)
+        require_kernels(wheel, space, snapshot)
 
     def refusal(self, *members):
         with pytest.raises(WrongWheelError) as caught:

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from kernelwright.data import table
 from kernelwright.errors import BuildError
 from kernelwright.files import read_json
 from kernelwright.launcher.events import Compile
@@ -31,7 +32,15 @@ _MESON_ERROR = re.compile(r"^\S*meson\S*:\d+:\d+: ERROR: .*\n(?:.+\n)*", re.MULT
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 _PYTHON_ERROR = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b.*|error: .*)", re.MULTILINE)
 _MISSING_HEADER = re.compile(
-    r'fatal error: (?!Python\.h|THC/)(\S+): No such file|cannot open source file "(\S+)"'
+    r"fatal error: (?!Python\.h|THC?/|nvToolsExt)(\S+): No such file"
+    r'|cannot open source file "(\S+)"'
+)
+#: As nvcc and then GCC say it. GCC's quotes depend on the locale.
+_UNKNOWN_NAME = re.compile(
+    r'error: (?:identifier "(?P<plain>\w+)" is undefined'
+    r'|namespace "(?P<space>\w+)(?:::THRUST_\w+)?" has no member (?:class )?"(?P<member>\w+)"'
+    r"|\W(?P<of_gcc>\w+)\W (?:was not declared|has not been declared|does not name a type"
+    r"|(?:is not a member of|in namespace) \W(?P<in_space>\w+)))"
 )
 #: As ninja, make, GCC, CMake and our own builder say it.
 _MISSING_SOURCE = re.compile(
@@ -66,14 +75,6 @@ _CURES = (
     (
         r"Python\.h: No such file",
         "Python's headers are missing. Install python3-dev, or build without system mode.",
-    ),
-    (
-        r"(THC/\S+): No such file",
-        "torch no longer has {0}. Use ATen's headers, or an older torch.",
-    ),
-    (
-        r"DeprecatedTypeProperties.* to .*ScalarType",
-        "torch no longer converts tensor.type(). Write tensor.scalar_type().",
     ),
     (
         r"no (?:operator|suitable con(?:version|structor))[\s\S]{0,300}__(?:half|nv_bfloat16)",
@@ -154,8 +155,38 @@ def was_printed(failure: Compile, output: Sequence[str]) -> bool:
     return bool(first_line) and any(first_line in _COLOUR.sub("", line) for line in output)
 
 
+def forgotten_header(text: str) -> str | None:
+    """Return the standard header that declares a name which the compiler did not know."""
+    found = _UNKNOWN_NAME.search(text)
+    if found is None:
+        return None
+    space = found["space"] or found["in_space"]
+    name = next(filter(None, found.group("plain", "member", "of_gcc")))
+    full_name = f"{space}::{name}" if space else name
+    headers: dict[str, str] = table("drift")["headers"]
+    return next((each for each, names in headers.items() if re.fullmatch(names, full_name)), None)
+
+
+def missing_header(text: str) -> str | None:
+    """Return the name of the header that a compiler did not find."""
+    found = _MISSING_HEADER.search(text)
+    return (found[1] or found[2]) if found else None
+
+
 def cure_for(text: str) -> str:
     """Return advice for a well-known error message, or an empty string."""
+    for change in table("drift")["changes"]:
+        if re.search(change["sign"], text):
+            return (
+                f"{change['change']} {change['last']} was the last to take this code. "
+                f"{change['cure']} To change a project that is not yours, list a patch under "
+                "`patches`."
+            )
+    if header := forgotten_header(text):
+        return (
+            f"The source uses <{header}> without including it, which older compilers forgave. "
+            f'Set include-first = ["{header}"].'
+        )
     for pattern, cure in _CURES:
         if found := re.search(pattern, text):
             return cure.format(*filter(None, found.groups()))
@@ -176,8 +207,7 @@ def compile_error(failure: Compile, project: str, journal: Journal | None = None
     if failure.sources:
         heading = f"{', '.join(map(os.path.normpath, failure.sources))} did not compile"
         cure = cure_for(messages[max(0, messages.find(shown[:80])) :][:3000])
-        if found := _MISSING_HEADER.search(shown):
-            name = found[1] or found[2]
+        if name := missing_header(shown):
             place = _where_header_is(name, journal)
             code = "header-not-searched" if place else "missing-header"
             cure = place or (

@@ -37,7 +37,7 @@ def launcher_settings(context: BuildContext, config: Config, env: Environment) -
         "cuda": toolkit and toolkit.root,
         "cuda-home": view and view.root,
     }
-    libraries = [f"{each}/" for each in (python_include, torch and torch.include_dirs[0]) if each]
+    libraries = [f"{each}/" for each in (python_include, *(torch.own_header_dirs if torch else ()))]
     if view:
         libraries += [f"{view.include_dirs[0]}/{name}" for name in _CUDA_LIBRARY_HEADERS]
     limits, switch = machine_limits(env), env.switch("KERNELWRIGHT_FAST")
@@ -61,6 +61,7 @@ def launcher_settings(context: BuildContext, config: Config, env: Environment) -
         arch_flags=config.arch_flags,
         cxx_std=config.cxx_std,
         drop_flags=list(config.drop_flags),
+        include_first=list(config.include_first),
         fast=config.fast if switch is None else switch,
         self_check=bool(env.switch("KERNELWRIGHT_SELF_CHECK")),
         verbose=bool(env.switch("KERNELWRIGHT_VERBOSE")),

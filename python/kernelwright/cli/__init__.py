@@ -24,15 +24,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     words = list(sys.argv[1:] if arguments is None else arguments)
-    runs_pytest = words[:1] in (["test-gpu"], ["test-wheels"])
-    split = words.index("--") if runs_pytest and "--" in words else len(words)
+    passes_on = words[:1] in (["test-gpu"], ["test-wheels"])
+    split = words.index("--") if passes_on and "--" in words else len(words)
     options = parser().parse_args(words[:split])
     options.passed_on = words[split + 1 :]
     try:
         with stopping_on_signals():
             return int(options.run(options, Environment.current()) or 0)
     except KernelwrightError as error:
-        if words[:1] == ["install"]:
+        if words[:1] in (["install"], ["add"]):
             error.advice = with_set_options(error.advice)
         to_stderr(error.report())
         return error.exit_status

@@ -53,7 +53,7 @@ def build(options: argparse.Namespace, env: Environment) -> int:
     for each in matrix.dropped:
         to_stdout(f"Dropped {each.what}: {each.reason}")
     dist = Dist(options.out or project.root / "dist", options.origin)
-    env = _with_switches(env, options)
+    env = with_switches(env, options.verbose, options.plain, options.self_check)
     force = options.force or options.self_check
     to_combine = []
     if options.combine or project.config.combine:
@@ -117,11 +117,14 @@ def shell(options: argparse.Namespace, env: Environment) -> int:
         return process.attach(command, env=space.variables, cwd=space.project)
 
 
-def _with_switches(env: Environment, options: argparse.Namespace) -> Environment:
+def with_switches(
+    env: Environment, verbose: bool, plain: bool, self_check: bool = False
+) -> Environment:
+    """Return the environment with the variables that these options stand for."""
     switches = (
-        (options.verbose, "KERNELWRIGHT_VERBOSE", "1"),
-        (options.self_check, "KERNELWRIGHT_SELF_CHECK", "1"),
-        (options.plain, "KERNELWRIGHT_FAST", "0"),
+        (verbose, "KERNELWRIGHT_VERBOSE", "1"),
+        (self_check, "KERNELWRIGHT_SELF_CHECK", "1"),
+        (plain, "KERNELWRIGHT_FAST", "0"),
     )
     for _, name, _ in switches:
         env.switch(name)  # a wrong value is refused once, and not by every cell

@@ -17,7 +17,7 @@ from kernelwright.pipeline.status import Progress
 _FROM_A_CELL = re.compile(r"\[(\S+)\] (.*)", re.DOTALL)
 _BAR_WIDTH = 10
 #: Of a live line, all but the cell's id: phase, bar, amount, time, and the gaps between them.
-_PHASE_WIDTH, _AMOUNT_WIDTH, _TIME_WIDTH, _GAPS = 10, 18, 6, 4
+_PHASE_WIDTH, _AMOUNT_WIDTH, _TIME_WIDTH, _GAPS = 10, 18, 6, 5
 
 
 class LiveLines:
@@ -52,14 +52,17 @@ class LiveLines:
         """Return the live lines as they are now."""
         running = list(self._running)
         room = self._console.width - _PHASE_WIDTH - _BAR_WIDTH - _AMOUNT_WIDTH - _TIME_WIDTH - _GAPS
+        room -= max((len(each.estimate()) for each in running), default=0)
         table = Table.grid(padding=(0, 1))
         table.add_column(no_wrap=True, max_width=max(room, 1), style="bold")
         for width in (_PHASE_WIDTH, _BAR_WIDTH, _AMOUNT_WIDTH):
             table.add_column(no_wrap=True, width=width)
         table.add_column(no_wrap=True, width=_TIME_WIDTH, justify="right")
+        table.add_column(no_wrap=True)
         for each in running:
             bar = ProgressBar(each.total, each.done, width=_BAR_WIDTH) if each.total else ""
-            table.add_row(Text(each.cell_id), each.phase, bar, each.amount(), each.elapsed())
+            figures = (each.amount(), each.elapsed(), each.estimate())
+            table.add_row(Text(each.cell_id), each.phase, bar, *figures)
         return table
 
     def _indented(self, text: str) -> str:

@@ -63,12 +63,16 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) -> int | None:
     """Run a command with the folder of its source in `options.project`, fetching it if need be."""
-    from kernelwright.install.sources import opened, with_needed_settings
+    from kernelwright.install.remedies import with_needed_settings
+    from kernelwright.install.source_facts import declared_package, require_native_sources
+    from kernelwright.install.sources import opened
 
-    given = read_outside(options.config, options.set)
+    outside = read_outside(options.config, options.set)
     with contextlib.ExitStack() as stack:
         with reporting_to(to_stderr):  # The standard output may be JSON.
             source = stack.enter_context(opened(options.project, env))
+            require_native_sources(source)
+            given = outside.of(source.name, declared_package(source).name)
             fetched = f"{source.name}-{digest(masked(options.project))[:8]}"
             options.origin = fetched if source.is_fetched else source.folder
             options.project = source.folder

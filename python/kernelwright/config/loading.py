@@ -2,13 +2,16 @@
 
 import codecs
 import dataclasses
+import functools
 import json
 import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from packaging.utils import canonicalize_name
 
 from kernelwright import data
 from kernelwright.config import values
@@ -136,24 +139,57 @@ def _our_table(document: dict[str, Any], origin: str) -> Any:
     return tools.get("kernelwright")
 
 
-def read_outside(file: Path | None, assignments: Sequence[str]) -> dict[str, Any]:
-    """Return the table of settings that these options give. The assignments beat the file.
+class GivenSettings(NamedTuple):
+    """The tables of settings that --config and --set give."""
+
+    common: dict[str, Any]
+    #: The tables `[package.NAME]`, by the normalised name.
+    by_package: dict[str, dict[str, Any]]
+    #: The part of `common` that --set gave, which wins over a package's own table too.
+    assigned: dict[str, Any]
+
+    def of(self, *names: str, with_common: bool = True) -> dict[str, Any]:
+        """Return the settings for the package that has one of these names."""
+        tables = [self.by_package.get(canonicalize_name(name), {}) for name in names]
+        if with_common:
+            tables = [self.common, *tables, self.assigned]
+        return functools.reduce(merged, tables, {})
+
+
+def read_outside(file: Path | None, assignments: Sequence[str]) -> GivenSettings:
+    """Return the settings that these options give. The assignments beat the file.
 
     A key that is assigned again gets both values if it takes a list, and else the later one.
     """
     from_file: dict[str, Any] = {}
+    by_package: dict[str, dict[str, Any]] = {}
     if file:
         found = table_in(file)
         if found is None:
             raise ConfigError(f"--config: there is no file {file}.")
-        from_file = found[0]
-        read_fields(Config, *found)
+        table, origin, separator = found
+        table, heading = dict(values.table(table, origin)), f"{origin}{separator}package"
+        for name, own in values.table(table.pop("package", {}), heading).items():
+            checked = _checked(own, f"{heading}.{name}", ".", file.parent)
+            key = canonicalize_name(name)
+            by_package[key] = merged(by_package.get(key, {}), checked)
+        from_file = _checked(table, origin, separator, file.parent)
     assigned: dict[str, Any] = {}
     for assignment in assignments:
         _assign(assigned, assignment)
-    given = merged(from_file, assigned)
-    hide_secrets_in(read_fields(Config, given, "--set", " ").env)
-    return given
+    assigned = _checked(assigned, "--set", " ", Path())
+    return GivenSettings(merged(from_file, assigned), by_package, assigned)
+
+
+def _checked(table: Any, origin: str, separator: str, folder: Path) -> dict[str, Any]:
+    """Return a valid table from outside, with its patches' paths made absolute from `folder`."""
+    config = read_fields(Config, table, origin, separator)
+    hide_secrets_in(config.env)
+    patches = [os.path.abspath(folder / os.path.expanduser(each)) for each in config.patches]
+    for patch in patches:
+        if not os.path.isfile(patch):
+            raise ConfigError(f"{origin}{separator}patches: there is no {patch}.", code="bad-patch")
+    return {**table, "patches": patches} if patches else dict(table)
 
 
 def _assign(table: dict[str, Any], assignment: str) -> None:

@@ -292,6 +292,11 @@ class Config:
     #: Compiler flags of the project's that the build leaves out, such as `["-lineinfo"]`. The log
     #: and the build record name each one that was met.
     drop_flags: tuple[str, ...] = _key(values.list_of(values.flag), ())
+    #: Headers that every C++ and CUDA source includes before all else, such as `["cfloat"]`.
+    include_first: tuple[str, ...] = _key(values.list_of(values.header), ())
+    #: Patch files that are applied to a cell's copy of the project, in order. A relative path
+    #: starts at the file that names it.
+    patches: tuple[str, ...] = _key(_texts, ())
     #: Variables that a cell sets for the project's build, such as its `FORCE_CUDA` switch.
     env: Mapping[str, str] = _key(_variables, {})
     #: Packages that a cell installs besides `build-system.requires`.

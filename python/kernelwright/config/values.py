@@ -22,6 +22,7 @@ T = TypeVar("T")
 #: The words that stand for a torch.
 LATEST, NIGHTLY = "latest", "nightly"
 
+_HEADER = "[A-Za-z0-9_./+-]+"
 _ARCH_SCHEMA = {"type": ["string", "number"]}
 
 
@@ -53,6 +54,13 @@ def text(value: Any, origin: str) -> str:
     if not isinstance(value, str) or "\0" in value:
         raise wrong(value, origin, "a string")
     return value
+
+
+@accepts(type="string", pattern=f"^{_HEADER}$")
+def header(value: Any, origin: str) -> str:
+    if not re.fullmatch(_HEADER, text(value, origin)):
+        raise wrong(value, origin, "the name of a header", 'Write it like "cstdint".')
+    return str(value)
 
 
 @accepts(type="string", pattern="^https?://")

@@ -31,8 +31,10 @@ from kernelwright.files import (
     write_atomically,
     write_json,
 )
-from kernelwright.install.packages import install_wheel
-from kernelwright.install.sources import with_needed_settings
+from kernelwright.install.building import Options
+from kernelwright.install.installer import install_editable_wheel
+from kernelwright.install.order import Order
+from kernelwright.install.remedies import with_needed_settings
 from kernelwright.install.target import TargetEnvironment, cell_for, find_target
 from kernelwright.launcher.cache.maintenance import prune_if_due
 from kernelwright.launcher.events import ScriptReads
@@ -42,6 +44,7 @@ from kernelwright.ownership import CELL_FOLDER
 from kernelwright.pipeline.tools import Tools, tools_for_target
 from kernelwright.pipeline.workspace import Workspace, prepare_workspace
 from kernelwright.project.declared import build_requirements
+from kernelwright.provision.python_packages.index_settings import with_pip_of
 from kernelwright.reporting import reporting_to, say, to_nowhere
 from kernelwright.wheel.archive import Member, installed_name, open_wheel, pack
 
@@ -63,15 +66,20 @@ def install_editable(
     *,
     system: bool,
     debug: bool,
+    no_deps: bool = False,
 ) -> None:
     """Install the checkout in `source`, so that an import after an edit rebuilds it."""
     if not source.is_dir():
         advice = "Only a checkout can be installed with -e."
         raise InputError(f"{source} is not a folder.", advice, code="not-a-checkout")
     project = with_needed_settings(source.resolve(), settings, target.torch.release, env)
+    if project.config.patches:
+        message = "An editable builds in the checkout itself, which `patches` must not change."
+        raise InputError(message, "Apply them with `git apply`.", code="bad-patch")
     cell = cell_for(target, project, archs, env, system=system)
     python = str(target.python)
     request = Request(str(project.root), python, str(cell.archs), system, debug, dict(settings))
+    request = request._replace(no_deps=no_deps)
     folder = folder_for(project.root, target.prefix, env)
     with locked(lock_of(folder)):
         EDITABLE_FOLDER.claim(folder)
@@ -120,7 +128,9 @@ def build_with_script(request: Request, folder: Path, env: Environment) -> None:
     wheel, private_name = _with_import_hook(built, root, names, record.binaries, folder, env)
     write_atomically(folder / import_hook.PACKAGES_NAME, " ".join([str(started_ns), *names]))
     if read_json(folder / _INSTALLED_NAME) != sha256_of(wheel):
-        install_wheel(wheel, target, env)
+        order = Order(no_deps=request.no_deps)
+        options = Options(request.archs or None, request.system)
+        install_editable_wheel(wheel, root, order, target, options, with_pip_of(target.prefix, env))
     request._replace(private_file=str(target.site_dir / private_name)).write(folder)
     write_json(folder / _INSTALLED_NAME, sha256_of(wheel))
     is_tied = cell.torch_abi == "tied" and _links_torch(record)

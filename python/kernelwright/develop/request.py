@@ -6,6 +6,7 @@ which an uninstall removes, and a variable is stored only if the build asks for 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -51,6 +52,7 @@ class Request(NamedTuple):
     withheld: Sequence[str] | None = None
     #: Holds the three fields above. It is empty until the project is installed.
     private_file: str = ""
+    no_deps: bool = False
 
     @classmethod
     def read(cls, folder: Path, *, whole: bool = True) -> Request:
@@ -117,6 +119,15 @@ def editable_root(env: Environment) -> Path:
 def folder_for(project: Path, prefix: Path, env: Environment) -> Path:
     """Return the folder of one checkout's install into one environment."""
     return editable_root(env) / digest(str(project))[:12] / digest(str(prefix))[:12]
+
+
+def requests_in(prefix: Path, env: Environment) -> list[Request]:
+    """Return the request of each editable that is installed in the environment at `prefix`."""
+    requests = []
+    for folder in sorted(editable_root(env).glob(f"*/{digest(str(prefix))[:12]}")):
+        with contextlib.suppress(InputError):  # An uninstall took its private file.
+            requests.append(Request.read(folder))
+    return [each for each in requests if each.private_file]
 
 
 def lock_of(folder: Path) -> Path:

@@ -1,19 +1,22 @@
-"""Install a built wheel with what it requires, and keep all that the environment has if we can.
+"""Install wheels with what they require, and keep all that the environment has if we can.
 
 uv sees only the folder that it installs into. So the stage first gets the metadata of every
 package that the environment imports, wherever it lies, and uv adds what is missing.
 """
 
 import contextlib
+import copy
 import csv
 import glob
 import importlib.metadata
 import os
+import tempfile
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qs, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -23,20 +26,26 @@ from kernelwright.cell import TorchSource
 from kernelwright.compat import applies
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
-from kernelwright.files import write_atomically
+from kernelwright.files import read_json, write_atomically, write_json
+from kernelwright.install.sources import without_login
 from kernelwright.install.staging import stage_in, swap
 from kernelwright.install.target import TargetEnvironment
 from kernelwright.matrix.torch_builds import with_index
-from kernelwright.ownership import files_in
+from kernelwright.ownership import files_in, remove_recognised
 from kernelwright.provision.python_packages import uv
-from kernelwright.provision.python_packages.index_settings import torch_access, with_pip_of
+from kernelwright.provision.python_packages.index_settings import Access, torch_access
 from kernelwright.provision.python_packages.wheel_parts import locate
 from kernelwright.reporting import say
+
+#: Says where a package came from, unless that was an index. `pip freeze` shows it.
+ORIGIN_NAME = "direct_url.json"
+#: The version of a source that tells its own only when it is built.
+UNKNOWN_VERSION = Version("0+unknown")
 
 #: torch reaches these through extras of a metapackage, and loads exactly the versions it names.
 _METAPACKAGE = "cuda-toolkit"
 #: These refuse a torch for another CUDA, though their metadata admits it.
-_BUILT_WITH_TORCH = ("torchvision", "torchaudio")
+BUILT_WITH_TORCH = ("torchvision", "torchaudio")
 #: Marks the metadata in the stage that only stands for an installed package.
 _STAND_IN = "STAND-IN"
 
@@ -61,7 +70,7 @@ class Package(NamedTuple):
         lines = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
         lines += [f"Requires-Dist: {each}" for each in self.requires]
         texts = {"METADATA": "\n".join(lines), "WHEEL": "Wheel-Version: 1.0", _STAND_IN: ""}
-        if self.info and (origin := self.info / "direct_url.json").is_file():
+        if self.info and (origin := self.info / ORIGIN_NAME).is_file():
             texts[origin.name] = origin.read_text("utf-8")
         folder = f"{self.file_stem}.dist-info"
         files = {f"{folder}/{name}": text for name, text in texts.items()}
@@ -69,46 +78,88 @@ class Package(NamedTuple):
         return files | {record: "".join(f"{path},,\n" for path in [*files, record])}
 
 
-def install_wheel(
-    wheel: Path, target: TargetEnvironment, env: Environment, extras: Sequence[str] = ()
+class Delivery(NamedTuple):
+    """A wheel that was built or judged, and so takes the place of any other of its name."""
+
+    package: Package
+    #: Its line of a requirements file. Empty in a dry run, where it is yet to be built.
+    line: str
+    #: Files to write into its .dist-info, by name. None removes one.
+    notes: Mapping[str, object] = {}
+
+
+class Shipment(NamedTuple):
+    """All that goes into the environment at once."""
+
+    #: The lines of a requirements file.
+    wanted: Sequence[str]
+    #: Each is installed only if something asks for its name.
+    deliveries: Sequence[Delivery]
+    access: Access
+    constraints: Sequence[str] = ()
+    no_deps: bool = False
+
+
+def install_all(
+    shipment: Shipment,
+    target: TargetEnvironment,
+    env: Environment,
+    check: Callable[[Collection[str]], object] = len,
+    *,
+    dry_run: bool = False,
 ) -> None:
-    """Install the wheel and what it requires, or else nothing, and say what else that changed."""
-    with stage_in(target.site_dir) as stage:
-        install = _Install(wheel, extras, target, stage / "new", with_pip_of(target.prefix, env))
+    """Install the whole shipment or else nothing, and list what changed.
+
+    `check` gets the names of the new packages once they are in place. If it raises, they go again.
+    """
+    with contextlib.ExitStack() as stack:
+        if dry_run:
+            stage = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kernelwright-")))
+        else:
+            stage = stack.enter_context(stage_in(target.site_dir))
+        install = _Install(shipment, target, stage / "new", env)
         added = install.stage()
-        replaced = [each for each in _packages_in(target.site_dir) if each.name in added]
-        old = [path for each in replaced for path in _files_of(each, target)]
-        swap(stage, old, install.files_by_place())
-    _report(install.own.name, install.present, added, target)
+        if not dry_run:
+            replaced = [each for each in packages_in(target.site_dir) if each.name in added]
+            old = [path for each in replaced for path in _files_of(each, target)]
+            swap(stage, old, install.files_by_place(), lambda: check(added))
+    _list_changes(install.present, added, dry_run)
+    if not dry_run:
+        _warn_of_conflicts(added, target)
 
 
 class _Install:
-    """Fills a prefix with a wheel, and with the packages that the target needs besides."""
+    """Fills a prefix with a shipment, and with the packages that the target needs besides."""
 
     def __init__(
-        self,
-        wheel: Path,
-        extras: Sequence[str],
-        target: TargetEnvironment,
-        prefix: Path,
-        env: Environment,
+        self, shipment: Shipment, target: TargetEnvironment, prefix: Path, env: Environment
     ) -> None:
-        self._wheel, self._target, self._prefix, self._env = wheel, target, prefix, env
+        self._shipment, self._target, self._prefix, self._env = shipment, target, prefix, env
         self._site = prefix / f"lib/python{target.release}/site-packages"
-        self._advice = f"The wheel was built. To install it alone: pip install --no-deps {wheel}"
-        self.own = _package_of(next(iter(importlib.metadata.distributions(path=[str(wheel)]))))
-        self.present = _visible_packages(target)
-        # The wheel was built for the torch that is there, whichever one the project asks for.
-        needs = [each for each in self.own.requires if each.name != "torch"]
-        stub = prefix.with_name(f"{self.own.file_stem}-py3-none-any.whl")
+        self._advice = "Nothing was installed. What was compiled is kept for the next run."
+        self._own = {each.package.name: each for each in shipment.deliveries}
+        self.present = visible_packages(target)
+        self._stubs = [self._stub_of(each.package) for each in shipment.deliveries]
+
+    def _stub_of(self, package: Package) -> str:
+        """Write a wheel with the requirements that uv is to meet, and return its constraint."""
+        needs = []
+        for each in package.requires:
+            is_settled = each.name in self._own or is_from(self.present.get(each.name), each.url)
+            if each.url and is_settled:
+                each = copy.copy(each)
+                each.url = None
+            # It was built for the torch that is there, whichever one the project asks for.
+            needs += [each] if each.name != "torch" else []
+        stub = self._prefix.with_name(f"{package.file_stem}-py3-none-any.whl")
         with zipfile.ZipFile(stub, "w") as archive:
-            for path, text in self.own._replace(requires=needs).metadata_files().items():
+            for path, text in Package(*package[:2], needs).metadata_files().items():
                 archive.writestr(path, text)
-        self._wanted = f"{self.own.name}[{','.join(extras)}] @ {stub.as_uri()}"
+        return f"{package.name} @ {stub.as_uri()}"
 
     def stage(self) -> dict[str, Package]:
         """Fill the prefix, and return the packages that it has beyond the stand-ins."""
-        others = [each for each in self.present.values() if each.name != self.own.name]
+        others = [each for each in self.present.values() if each.name not in self._own]
         holding = []
         for package in others:
             # A requirement that is unmet already is no reason to change anything.
@@ -117,7 +168,7 @@ class _Install:
             for path, text in stand_in.metadata_files().items():
                 write_atomically(self._site / path, text)
             for each in needs:
-                if each.name != self.own.name and applies(each, self._target.release):
+                if each.name not in self._own and applies(each, self._target.release):
                     holding.append(f"{each.name}{each.specifier}")
         loaded = _pinned_by("torch", self.present)
         wishes = [*(self.present[name].pin for name in loaded), *holding]
@@ -128,12 +179,24 @@ class _Install:
             self._require_a_solution()
             kept = _most_that_fit([], wishes, self._can_have)
             self._resolve(kept, [name for name in loaded if self.present[name].pin not in kept])
-        self._uv(["--no-deps", "--reinstall", self._wheel])
-        for package in self._staged().values():
-            if package.name in _BUILT_WITH_TORCH and package.name != self.own.name:
+        staged = self._staged(also=self._own)
+        self._replace_stubs([self._own[name] for name in staged if name in self._own])
+        for package in staged.values():
+            if package.name in BUILT_WITH_TORCH and package.name not in self._own:
                 self._take_build_for_torch(package)
         uv.forget_credentials(self._site)
-        return self._staged()
+        return self._staged(also=self._own)
+
+    def _replace_stubs(self, deliveries: Sequence[Delivery]) -> None:
+        real = {each.package.name: each for each in deliveries if each.line}
+        if not real:
+            return
+        # A wheel that was built again has its old name, under which uv may know its old content.
+        anew = [f"--reinstall-package={name}" for name in real if " @ file:" in real[name].line]
+        self._uv(["--no-deps", *anew], requirements=[each.line for each in real.values()])
+        for name, package in self._staged().items():
+            if name in real and package.info:
+                _write_notes(package.info, real[name].notes)
 
     def files_by_place(self) -> dict[Path, Path]:
         """Return the staged files by their place in the target, as their RECORDs expect it."""
@@ -146,11 +209,11 @@ class _Install:
                 places[root.joinpath(*parts[3 if is_in_site else 0 :])] = file
         return places
 
-    def _staged(self) -> dict[str, Package]:
-        found = [each for site in self._prefix.glob("lib*/*/*/") for each in _packages_in(site)]
-        return {
-            each.name: each for each in found if each.info and not (each.info / _STAND_IN).exists()
-        }
+    def _staged(self, also: Collection[str] = ()) -> dict[str, Package]:
+        """Return the real packages in the prefix, and `also` the stubs of these names."""
+        found = [each for site in self._prefix.glob("lib*/*/*/") for each in packages_in(site)]
+        real = [each for each in found if each.info and not (each.info / _STAND_IN).exists()]
+        return {each.name: each for each in found if each in real or each.name in also}
 
     def _require_a_solution(self) -> None:
         """Raise an error that names the cause, unless replacing other packages than torch helps."""
@@ -159,8 +222,8 @@ class _Install:
         except uv.NoSuchWheelError as error:
             self._resolve([], ["torch"], dry=True)
             raise ProvisionError(
-                f"A requirement of {self.own.name} can't do with your torch "
-                f"{self._target.torch.version}, so nothing was installed. {error.message}",
+                f"A requirement can't do with your torch {self._target.torch.version}. "
+                f"{error.message}",
                 f"Install a build of that package for your torch first. {self._advice}",
                 code="needs-another-torch",
             ) from None
@@ -174,8 +237,10 @@ class _Install:
     def _resolve(
         self, constraints: list[str], excluded: Sequence[str] = (), *, dry: bool = False
     ) -> None:
-        lists = {"constraints": [self.present["torch"].pin, *constraints], "excludes": excluded}
-        self._uv(["--dry-run", self._wanted] if dry else [self._wanted], lists=lists)
+        fixed = [self.present["torch"].pin, *self._stubs, *self._shipment.constraints]
+        lists = {"constraints": [*fixed, *constraints], "excludes": excluded}
+        flags = ["--dry-run"] * dry + ["--no-deps"] * self._shipment.no_deps
+        self._uv(flags, requirements=self._shipment.wanted, lists=lists)
 
     def _take_build_for_torch(self, package: Package) -> None:
         """Replace a staged package by the build of that release from where such a torch comes."""
@@ -186,10 +251,42 @@ class _Install:
             access = torch_access(torch.index, self._env)
             self._uv(["--no-deps", f"{package.name}==={found.version}"], access=access)
 
-    def _uv(self, arguments: list[str | Path], **options: Any) -> None:
+    def _uv(self, arguments: Sequence[str], **options: Any) -> None:
         command = ["pip", "install", f"--python={self._target.python}", f"--prefix={self._prefix}"]
-        goal = f"install {self.own.name}"
-        uv.run([*command, *arguments], goal, self._env, self._advice, **options)
+        options.setdefault("access", self._shipment.access)
+        uv.run([*command, *arguments], "meet the requirements", self._env, self._advice, **options)
+
+
+def _write_notes(info: Path, notes: Mapping[str, object]) -> None:
+    """Write JSON files into a .dist-info folder, and keep its RECORD true."""
+    paths = {f"{info.name}/{name}": value for name, value in notes.items()}
+    lines = (info / "RECORD").read_text("utf-8").splitlines()
+    lines = [line for line in lines if line.partition(",")[0] not in paths]
+    for path, value in paths.items():
+        if value is None:
+            remove_recognised(info.parent / path, Path.is_file)
+        else:
+            write_json(info.parent / path, value)
+            lines.append(f"{path},,")
+    write_atomically(info / "RECORD", "\n".join(lines) + "\n")
+
+
+def is_from(package: Package | None, url: str | None) -> bool:
+    """Whether an installed package came from this URL, and from the revision that it may name."""
+    origin = read_json(package.info / ORIGIN_NAME) if package and package.info else None
+    if not url or not isinstance(origin, dict):
+        return False
+    address, _, fragment = url.partition("#")
+    address, control = without_login(address), origin.get("vcs_info", {})
+    revision = urlsplit(address).path.partition("@")[2]
+    if control:
+        address = address.removeprefix("git+").removesuffix(f"@{revision}")
+        is_commit = len(revision) >= 7 and control.get("commit_id", "").startswith(revision)
+        if revision and not (is_commit or control.get("requested_revision") == revision):
+            return False
+    inner = parse_qs(fragment).get("subdirectory", [None])[0]
+    places = {each.rstrip("/").removesuffix(".git") for each in (address, origin.get("url", ""))}
+    return len(places) == 1 and origin.get("subdirectory") == inner
 
 
 def _most_that_fit(
@@ -204,7 +301,7 @@ def _most_that_fit(
     return _most_that_fit(_most_that_fit(kept, wishes[:middle], fit), wishes[middle:], fit)
 
 
-def _package_of(found: importlib.metadata.Distribution, info: Path | None = None) -> Package:
+def package_of(found: importlib.metadata.Distribution, info: Path | None = None) -> Package:
     requires = []
     for text in found.requires or ():
         with contextlib.suppress(InvalidRequirement):
@@ -213,22 +310,22 @@ def _package_of(found: importlib.metadata.Distribution, info: Path | None = None
     return Package(canonicalize_name(found.name), Version(found.version), requires, info)
 
 
-def _packages_in(folder: Path) -> list[Package]:
+def packages_in(folder: Path) -> list[Package]:
     """Return the packages in a folder, but for those whose metadata can't be read."""
     packages = []
     # An interrupted pip leaves the metadata of a package that is gone, with a tilde in its name.
     for pattern in ("[!~]*.dist-info", "[!~]*.egg-info", "EGG-INFO"):
         for info in sorted(folder.glob(pattern)):
             with contextlib.suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
-                packages.append(_package_of(importlib.metadata.PathDistribution(info), info))
+                packages.append(package_of(importlib.metadata.PathDistribution(info), info))
     return packages
 
 
-def _visible_packages(target: TargetEnvironment) -> dict[str, Package]:
+def visible_packages(target: TargetEnvironment) -> dict[str, Package]:
     """Return the package of each name that the target imports. A torch may have no metadata."""
     packages: dict[str, Package] = {}
     for folder in target.import_dirs:
-        for package in _packages_in(folder):
+        for package in packages_in(folder):
             packages.setdefault(package.name, package)
     packages.setdefault("torch", Package("torch", Version(target.torch.version), []))
     return packages
@@ -268,16 +365,19 @@ def _files_of(package: Package, target: TargetEnvironment) -> list[Path]:
     return [path for path in inside if path.is_file() or path.is_symlink()]
 
 
-def _report(
-    name: str, before: dict[str, Package], added: dict[str, Package], target: TargetEnvironment
-) -> None:
-    """Say which other packages came or changed, and what is amiss that no choice could avoid."""
-    if new := [each.pin for each in added.values() if each.name not in (*before, name)]:
-        say(f"Also installed: {', '.join(new)}")
-    after = _visible_packages(replace(target, import_dirs=(*target.import_dirs, target.site_dir)))
+def _list_changes(before: dict[str, Package], added: dict[str, Package], dry_run: bool) -> None:
+    count = f"{len(added) or 'no'} package{'s' * (len(added) != 1)}"
+    say(f"Would install {count}" if dry_run else f"Installed {count}")
+    for name, package in sorted(added.items()):
+        if name in before:
+            say(f" - {before[name].pin}")
+        say(f" + {name if package.version == UNKNOWN_VERSION else package.pin}")
+
+
+def _warn_of_conflicts(added: dict[str, Package], target: TargetEnvironment) -> None:
+    """Say what is amiss that no choice could avoid."""
+    after = visible_packages(replace(target, import_dirs=(*target.import_dirs, target.site_dir)))
     for package in added.values():
-        if package.name in before and package.name != name:
-            say(f"{package.pin} replaces {before[package.name].version}, as {name} needs that.")
         info = after[package.name].info
         if info and info.parent.resolve() != target.site_dir.resolve():
             say(f"Warning: the {package.name} in {info.parent} is imported first. Uninstall it.")

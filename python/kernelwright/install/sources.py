@@ -1,37 +1,30 @@
-"""Turn what a user names as a source into a project's folder, and the settings that it needs."""
+"""Turn what a user names as a source into a project's folder. None of its code runs."""
 
 import contextlib
 import re
-import string
 import sys
 import tarfile
 import tempfile
 import urllib.parse
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.specifiers import SpecifierSet
 
-from kernelwright.config.loading import merged, settings_table
-from kernelwright.config.model import OutsideSettings
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, CommandError, InputError, ProvisionError
 from kernelwright.files import sha256_of, write_atomically
+from kernelwright.install.known_names import where_it_lives
+from kernelwright.install.order import ARCHIVE, KINDS, Wanted
 from kernelwright.project.checkout.git import git
-from kernelwright.project.needed_settings import needed_settings
-from kernelwright.project.planning import Project
 from kernelwright.provision.python_packages import uv
-from kernelwright.provision.python_packages.index_settings import user_access
+from kernelwright.provision.python_packages.index_settings import Access, user_access
 from kernelwright.reporting import say
 from kernelwright.versions import Release, running_python
 from kernelwright.wheel import source_archive
 
-_ARCHIVE = re.compile(r"\.(?:tar(?:\.(?:gz|bz2|xz))?|tgz|zip)$")
-_URL = re.compile(r"[a-z][a-z0-9+]*://")
-_KINDS = "Name a folder, an sdist, git+URL[@ref], or a requirement such as name==1.2."
 #: What uv is told that an archive holds. It then doesn't hold it to its file's name.
 _ANY_NAME = "kernelwright-source"
 #: uv has no command that only fetches an sdist. It unpacks one for a Python to build, and this
@@ -50,101 +43,114 @@ class Source(NamedTuple):
     name: str
     #: Whether `folder` is a temporary copy, and not the user's own.
     is_fetched: bool
-    #: The extras that a requirement asked for.
-    extras: tuple[str, ...] = ()
+    #: All that was fetched, of which `folder` may be a part.
+    top: Path
+    #: Its direct_url.json, with no credentials. None if it comes from an index.
+    origin: dict[str, Any] | None = None
 
 
 @contextlib.contextmanager
-def opened(text: str, env: Environment, python: Release | None = None) -> Iterator[Source]:
-    """Yield the source that `text` names. What is fetched for it lasts until the block ends.
-
-    A requirement is resolved for `python`, by default the running one. No code of the project runs.
-    """
-    # A bare name means a folder only if one of that name exists.
-    if not _URL.search(text) and Path(text).is_dir():
-        yield Source(Path(text), _plain_name(Path(text).resolve().name), is_fetched=False)
-        return
+def opened(text: str, env: Environment) -> Iterator[Source]:
+    """Yield the source that `text` names. What is fetched for it lasts until the block ends."""
+    wanted, python = Wanted.read(text), running_python()
     with tempfile.TemporaryDirectory(prefix="kernelwright-source-") as scratch:
-        yield _fetch(text, Path(scratch), python or running_python(), env)
+        if wanted.location:
+            yield fetch(wanted, Path(scratch), python, env)
+        else:
+            yield fetch_sdist(_newest_sdist(wanted, python, env), Path(scratch), python, env)
 
 
-def _fetch(text: str, scratch: Path, python: Release, env: Environment) -> Source:
-    if _URL.match(text):
-        return _from_url(text, scratch, python, env)
-    if text.endswith(".whl"):
-        message = f"{text} is a wheel, which is built already."
-        raise InputError(message, "Install it with pip.", code="no-sdist")
-    if not _URL.search(text) and Path(text).is_file():
-        return _unpacked(Path(text), scratch)
-    try:
-        requirement = Requirement(text)
-    except InvalidRequirement:
-        requirement = None
-    if requirement is None or (_ARCHIVE.search(text) and not requirement.url):
-        raise InputError(f"{text} is not a folder or a file.", _KINDS, code="no-such-source")
-    name, extras = canonicalize_name(requirement.name), tuple(sorted(requirement.extras))
-    if requirement.url:
-        return _from_url(requirement.url, scratch, python, env)._replace(name=name, extras=extras)
-    sdist = _find_sdist(requirement, python, env)
-    return _through_uv(sdist, name, scratch, python, env)._replace(extras=extras)
-
-
-def _find_sdist(requirement: Requirement, python: Release, env: Environment) -> str:
-    """Return a line of a requirements file for the sdist of the newest release that fits."""
-    wanted = f"{requirement.name}{requirement.specifier}"
+def _newest_sdist(wanted: Wanted, python: Release, env: Environment) -> Wanted:
+    """Return the newest release that fits and has an sdist, with the hash that the index gives."""
+    text = f"{wanted.name}{wanted.specifier}"
     try:
         # Without dependencies, uv needs no metadata, and so builds nothing.
-        (release,) = uv.resolve([wanted], python, env, "--no-deps")
+        (release,) = uv.resolve([text], python, env, "--no-deps")
     except uv.NoSuchWheelError as error:
-        message = f"{wanted} is not a folder, and is not on the package index. {error.message}"
-        raise InputError(message, _KINDS, code="no-such-source") from None
+        message = f"{text} is not a folder, and is not on the package index. {error.message}"
+        raise InputError(
+            message, where_it_lives(wanted.name) or KINDS, code="no-such-source"
+        ) from None
     if "sdist" not in release:
         raise InputError(
             f"{release['name']} {release['version']} is published only as wheels.",
-            "Name its repository as git+URL, or a version that has an sdist.",
+            where_it_lives(wanted.name)
+            or "Name its repository as git+URL, or a version that has an sdist.",
             code="no-sdist",
         )
-    line = f"{release['name']}=={release['version']}"
     sha256 = release["sdist"].get("hashes", {}).get("sha256")
-    return f"{line} --hash=sha256:{sha256}" if sha256 else line
+    hashes = (f"sha256:{sha256}",) if sha256 else ()
+    return Wanted(wanted.name, SpecifierSet(f"=={release['version']}"), hashes=hashes)
 
 
-def _from_url(url: str, scratch: Path, python: Release, env: Environment) -> Source:
+def fetch_sdist(
+    release: Wanted, scratch: Path, python: Release, env: Environment, access: Access | None = None
+) -> Source:
+    """Fetch the sdist of one release from an index."""
+    return _through_uv(release.line, release.name, scratch, python, env, access)
+
+
+def fetch(wanted: Wanted, scratch: Path, python: Release, env: Environment) -> Source:
+    """Return the source at a location. A folder of this machine is used where it is."""
+    url = wanted.location
     address, _, fragment = url.partition("#")
     options = dict(urllib.parse.parse_qsl(fragment))
     inner = Path(options.get("subdirectory", ""))
     try:
         parts = urllib.parse.urlsplit(address)
     except ValueError as error:
-        raise InputError(f"{url} is not a URL: {error}.", _KINDS, code="no-such-source") from None
-    path = Path(urllib.parse.unquote(parts.path))
+        raise InputError(f"{url} is not a URL: {error}.", KINDS, code="no-such-source") from None
+    path = Path(urllib.parse.unquote(parts.path, errors="surrogateescape"))
+    hashes = wanted.hashes or [f"sha256:{options[key]}" for key in options.keys() & {"sha256"}]
+    origin: dict[str, Any] = {"url": without_login(address), "archive_info": {}}
     if inner.is_absolute() or ".." in inner.parts:
         raise InputError(f"{inner} is no subdirectory of {address}.", code="no-such-source")
     if parts.scheme.startswith("git+") or parts.scheme == "git":
         source = _cloned(parts, scratch, env)
+        origin = dict(source.origin or {})
     elif parts.scheme == "file" and path.is_dir():
-        source = Source(path, _plain_name(path.name), is_fetched=False)
+        source = Source(path, _plain_name(path.resolve().name), False, path)
+        origin = {"url": path.resolve().as_uri(), "dir_info": {}}
+    elif path.suffix == ".whl":
+        message = f"{path.name} is a wheel, which is built already."
+        raise InputError(message, "`kernelwright install` takes it.", code="no-sdist")
     elif parts.scheme == "file":
-        if path.is_file() and options.get("sha256") not in (None, sha256_of(path)):
+        if not path.exists():
+            raise InputError(f"{path} is not a folder or a file.", KINDS, code="no-such-source")
+        if hashes and f"sha256:{sha256_of(path)}" not in hashes:
             raise ProvisionError(f"{path} has another SHA-256 than was named.", code="wrong-hash")
         source = _unpacked(path, scratch)
-    elif parts.scheme in ("http", "https") and _ARCHIVE.search(path.name):
-        name = _plain_name(_ARCHIVE.sub("", path.name))
-        line = urllib.parse.quote(f"{address}#{fragment}", safe=string.punctuation).rstrip("#")
-        source = _through_uv(
-            f"{_ANY_NAME} @ {line}", name, scratch, python, env, depth=len(inner.parts)
-        )
+    elif parts.scheme in ("http", "https") and ARCHIVE.search(path.name):
+        name = _plain_name(ARCHIVE.sub("", path.name))
+        line = Wanted(_ANY_NAME, location=url.rstrip("#"), hashes=wanted.hashes).line
+        source = _through_uv(line, name, scratch, python, env, depth=len(inner.parts))
     else:
         advice = f"For a repository, write git+{address}."
         raise InputError(f"{address} is not an sdist.", advice, code="no-sdist")
     folder = source.folder / inner
     if not (folder.is_dir() and folder.resolve().is_relative_to(source.folder.resolve())):
         raise InputError(f"{source.name} has no subdirectory {inner}.", code="no-such-source")
-    return source._replace(folder=folder, name=_plain_name(folder.resolve().name))
+    origin |= {"subdirectory": str(inner)} if inner.parts else {}
+    name = wanted.name or _plain_name(folder.resolve().name)
+    return source._replace(folder=folder, name=name, origin=origin)
+
+
+def without_login(url: str) -> str:
+    """Return a URL that is fit to be stored. For ssh, the user's name is part of the address."""
+    parts = urllib.parse.urlsplit(url)
+    user, at, host = parts.netloc.rpartition("@")
+    login = user.partition(":")[0] + at if "ssh" in parts.scheme else ""
+    return f"{parts.scheme}://{login}{host}{parts.path}"
 
 
 def _through_uv(
-    line: str, name: str, scratch: Path, python: Release, env: Environment, depth: int = 0
+    line: str,
+    name: str,
+    scratch: Path,
+    python: Release,
+    env: Environment,
+    access: Access | None = None,
+    depth: int = 0,
 ) -> Source:
     """Have uv fetch and unpack an sdist, whose project lies `depth` folders deep in it."""
     say(f"Fetching {name}")
@@ -155,13 +161,14 @@ def _through_uv(
     write_atomically(uv.site_dir(venv) / "hand-over.pth", hand_over)
     command = ["pip", "install", f"--python={venv}", f"--python-version={Release(*python)}"]
     command += ["--no-cache", "--no-deps", "--no-build-isolation", "--no-binary=:all:"]
-    access = user_access(env)
-    access.settings["dependency-metadata"] = [{"name": _ANY_NAME, "version": "0"}]
+    settings, variables = access or user_access(env)
+    known = {"dependency-metadata": [{"name": _ANY_NAME, "version": "0"}]}
+    access = Access(settings | known, variables)
     try:
         uv.run(command, f"fetch {name}", env, requirements=[line], access=access)
     except ProvisionError:
         if folder.exists():
-            return Source(folder, name, is_fetched=True)
+            return Source(folder, name, True, folder)
         raise
     raise InputError(f"{name} has nothing to compile.", "Install it with pip.", code="no-sdist")
 
@@ -175,6 +182,7 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) ->
     if ref.startswith("-"):
         raise InputError(f"{ref!r} is not a branch, tag or commit.")
     say(f"Cloning {url}")
+    revision = {"requested_revision": ref} if ref else {}
     # git lets a submodule come from this machine's files only on request.
     allowed = ("-c", "protocol.file.allow=always") if url.startswith("file:") else ()
     try:
@@ -186,8 +194,8 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) ->
             git(folder, env, "checkout", "--quiet", ref, "--")
         git(folder, env, *allowed, "submodule", "update", "--quiet", "--init", "--recursive")
         # The build may copy or record this address.
-        bare = f"{parts.scheme.removeprefix('git+')}://{parts.netloc.rpartition('@')[2]}{path}"
-        git(folder, env, "remote", "set-url", "origin", bare if "http" in parts.scheme else url)
+        git(folder, env, "remote", "set-url", "origin", without_login(url))
+        commit = git(folder, env, "rev-parse", "HEAD").strip()
     except CommandError as error:
         cause = error.output or error.message
         raise InputError(
@@ -195,11 +203,12 @@ def _cloned(parts: urllib.parse.SplitResult, scratch: Path, env: Environment) ->
             "Check the URL, the name after the @, and your access to the repository.",
             code="no-such-source",
         ) from None
-    return Source(folder, name, is_fetched=True)
+    origin = {"url": without_login(url), "vcs_info": {"vcs": "git", "commit_id": commit} | revision}
+    return Source(folder, name, True, folder, origin)
 
 
 def _unpacked(archive: Path, scratch: Path) -> Source:
-    name = _plain_name(_ARCHIVE.sub("", archive.name))
+    name = _plain_name(ARCHIVE.sub("", archive.name))
     folder = scratch / "unpacked" / name
     try:
         if tarfile.is_tarfile(archive):
@@ -207,9 +216,9 @@ def _unpacked(archive: Path, scratch: Path) -> Source:
         else:
             _unzip(archive, folder)
     except (BuildError, FileNotFoundError, zipfile.BadZipFile) as error:
-        raise InputError(f"{archive} is not an sdist: {error}", _KINDS, code="no-sdist") from None
+        raise InputError(f"{archive} is not an sdist: {error}", KINDS, code="no-sdist") from None
     folder.mkdir(parents=True, exist_ok=True)
-    return Source(folder, name, is_fetched=True)
+    return Source(folder, name, True, folder)
 
 
 def _unzip(archive: Path, folder: Path) -> None:
@@ -227,26 +236,3 @@ def _unzip(archive: Path, folder: Path) -> None:
 
 def _plain_name(text: str) -> str:
     return re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII).strip("-.")[:80] or "project"
-
-
-def with_needed_settings(
-    folder: Path, given: Mapping[str, Any], torch: Release | None, env: Environment
-) -> Project:
-    """Read a project with the `given` settings, and with those that `init` would write for it.
-
-    What the project, the user's settings or the user's variables say already is left as it is.
-    """
-    project = Project.at(folder, OutsideSettings.of(folder, given))
-    present = merged(settings_table(project.root)[0], given)
-    added: dict[str, Any] = {}
-    for setting in needed_settings(project.root, project.config, torch):
-        if setting.key == "env":
-            taken = {*project.config.env, *env.variables}
-            unset = {name: value for name, value in setting.value.items() if name not in taken}
-            setting = setting._replace(value=unset)
-        elif setting.key in present:
-            continue
-        if setting.value:
-            added[setting.key] = setting.value
-            say(f"{setting.reason} Using: {setting.as_toml()}")
-    return Project.at(folder, OutsideSettings.of(folder, merged(added, given)))

@@ -7,7 +7,7 @@ renames then bring them into place. They are listed first, so that they can be u
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from kernelwright.errors import ProvisionError
@@ -51,8 +51,13 @@ def undo_unfinished(site: Path) -> None:
             pass
 
 
-def swap(stage: Path, old: Iterable[Path], new: Mapping[Path, Path]) -> None:
-    """Take the `old` files away, and put each staged `new` one at the place that is its key."""
+def swap(
+    stage: Path, old: Iterable[Path], new: Mapping[Path, Path], check: Callable[[], object] = tuple
+) -> None:
+    """Take the `old` files away, and put each staged `new` one at the place that is its key.
+
+    If `check` then raises, or is killed, that is undone too.
+    """
     replaced = [place for place in new if place.is_file() or place.is_symlink()]
     # A package is listed as installed only while all its files are there.
     leaving = sorted({*old, *replaced}, key=lambda path: not _is_metadata(path))
@@ -71,6 +76,7 @@ def swap(stage: Path, old: Iterable[Path], new: Mapping[Path, Path]) -> None:
     remove_if_empty(folder for folder in vacated if folder.is_relative_to(stage.parent))
     for at, to in moves_in:
         move_to_free_place(at, to)
+    check()
     _STAGE.remove_inside(stage, stage / _JOURNAL_NAME)
 
 

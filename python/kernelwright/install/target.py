@@ -2,16 +2,17 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.request import ArchRequest
-from kernelwright.arch.sets import ArchSet
+from kernelwright.arch.sets import ArchSet, Capability
 from kernelwright.cell import Cell, TorchSource
 from kernelwright.config import Config
 from kernelwright.config.archs import requested_archs
-from kernelwright.devices import device_finder
+from kernelwright.devices import Gpus, device_finder
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, InputError, ToolchainError
 from kernelwright.files import digest
@@ -20,6 +21,7 @@ from kernelwright.pipeline.run import Run
 from kernelwright.pipeline.tools import Tools, tools_for_target
 from kernelwright.project.declared import build_requirements
 from kernelwright.project.planning import Project, project_of
+from kernelwright.provision.python_packages.uv import parse_requirements
 from kernelwright.toolchain.python import Python, describe
 from kernelwright.toolchain.toolkit import arch_support, choose_toolkit, find_toolkits, is_program
 from kernelwright.toolchain.torch import TorchInstall
@@ -41,11 +43,17 @@ class TargetRun(Run):
 
     target: TargetEnvironment = field(kw_only=True)
     advises_options: bool = True
+    #: By name, the folders of packages that the build sees as if they were installed.
+    supplied: Mapping[str, Path] = field(default_factory=dict)
 
     def tools(self, cell: Cell, *, to_build: bool = False) -> Tools:
         project = project_of(cell, self.project)
-        requirements = build_requirements(project.root, project.config)
-        return tools_for_target(self.target, cell, requirements, self.env)
+        declared = parse_requirements(build_requirements(project.root, project.config), cell.python)
+        requirements = [str(each) for each in declared if each.name not in self.supplied]
+        lent = [each for each in self.supplied.values() if each not in self.target.import_dirs]
+        import_dirs = tuple(dict.fromkeys([*lent, *self.target.import_dirs]))
+        target = replace(self.target, import_dirs=import_dirs)
+        return tools_for_target(target, cell, requirements, self.env)
 
 
 def dist_for(name: str, target: TargetEnvironment, env: Environment) -> Dist:
@@ -53,10 +61,11 @@ def dist_for(name: str, target: TargetEnvironment, env: Environment) -> Dist:
     return Dist(env.home / "installs" / f"{name}-{digest(str(target.prefix))[:10]}")
 
 
-def find_target(into: Path | None, env: Environment) -> TargetEnvironment:
+def find_target(
+    into: Path | None, env: Environment, *, to_change: bool = True
+) -> TargetEnvironment:
     """Describe the environment in a folder or of an interpreter; by default, the active one."""
-    active = env.get("VIRTUAL_ENV") or env.get("CONDA_PREFIX") or sys.executable
-    place = (into or Path(active)).absolute()
+    place = (into or _usual_environment(env)).absolute()
     python = place / "bin/python" if place.is_dir() else place
     if not is_program(python):
         raise InputError(
@@ -73,14 +82,37 @@ def find_target(into: Path | None, env: Environment) -> TargetEnvironment:
     if found.torch is None:
         advice = f"Install it first. {_INTO_ADVICE}"
         raise InputError(f"There is no torch in {found.prefix}.", advice, code="no-torch")
-    if found.is_managed and not env.switch("UV_BREAK_SYSTEM_PACKAGES"):
+    if to_change and found.is_managed and not env.switch("UV_BREAK_SYSTEM_PACKAGES"):
         raise InputError(
             f"The packages of {python} are managed by the operating system.",
             "Use a virtual environment, or set UV_BREAK_SYSTEM_PACKAGES=1.",
         )
-    if found.site_dir.exists() and not os.access(found.site_dir, os.W_OK):
+    if to_change and found.site_dir.exists() and not os.access(found.site_dir, os.W_OK):
         raise InputError(f"{found.site_dir} can't be written to.", _INTO_ADVICE)
     return TargetEnvironment(**vars(found))
+
+
+def _usual_environment(env: Environment) -> Path:
+    """Choose as uv does. Many shells start in conda's base, so a .venv wins over that one."""
+    conda = env.get("CONDA_PREFIX")
+    chosen_conda = conda if env.get("CONDA_DEFAULT_ENV") != "base" else None
+    found = env.get("VIRTUAL_ENV") or chosen_conda or nearest_venv(Path.cwd()) or conda
+    return Path(found or sys.executable)
+
+
+def nearest_venv(folder: Path) -> Path | None:
+    venvs = (each / ".venv" for each in (folder, *folder.parents))
+    return next((each for each in venvs if os.path.isfile(each / "pyvenv.cfg")), None)
+
+
+def capabilities_to_serve(
+    target: TargetEnvironment, archs: str | None, here: Gpus, env: Environment
+) -> list[Capability]:
+    """Return the GPUs that a prebuilt wheel must run on: those named, or else those present."""
+    if archs is None and here.devices:
+        return sorted({device.capability for device in here.devices})
+    listed = _arch_request(archs, Config(), env).expected_from(target.torch.cuda)
+    return sorted({arch.capability for arch in listed.archs})
 
 
 def cell_for(

@@ -111,6 +111,20 @@ def with_cxx_std(line: CommandLine, settings: Settings, note: Note) -> CommandLi
     return line.without(["-std"]).plus([Argument("-std", wanted, (f"-std={wanted}",))])
 
 
+def with_first_headers(line: CommandLine, settings: Settings, note: Note) -> CommandLine:
+    """The command with the headers of `include-first`. Thrust's go to CUDA sources only."""
+    if not settings.include_first:
+        return line
+    text = ""
+    for name in settings.include_first:
+        condition = "__CUDACC__" if name.startswith(("thrust/", "cub/")) else "__cplusplus"
+        text += f"#ifdef {condition}\n#include <{name}>\n#endif\n"
+    header = Path(settings.folder, "first/include_first.h")
+    files.write_if_changed(header, text)
+    note(f"include-first: each source began with {', '.join(settings.include_first)}.")
+    return line.plus([Argument.of("-include", str(header))])
+
+
 def with_line_info(line: CommandLine, is_nvcc: bool) -> CommandLine:
     """The command with line information for host and device code, and with nothing stripped."""
     flags = ["-g", "-lineinfo"] if is_nvcc and not line.has("-G") else ["-g"]

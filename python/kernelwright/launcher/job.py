@@ -97,6 +97,7 @@ class Job:
         line = adjust.without_dropped_flags(line, settings, note)
         if line.sources:
             line = adjust.with_cxx_std(line, settings, note)
+            line = adjust.with_first_headers(line, settings, note)
         if settings.line_info:
             line = adjust.with_line_info(line, self._is_nvcc)
         if not self._is_nvcc:

@@ -53,6 +53,8 @@ class Settings(NamedTuple):
     least_cxx_std: int | None = None
     #: Flags that are taken out of every command.
     drop_flags: list[str] = []  # noqa: RUF012
+    #: Headers that every C++ and CUDA source gets first.
+    include_first: list[str] = []  # noqa: RUF012
     #: Whether the output leaves this machine, and so may hold neither its paths nor its CPU's code.
     portable: bool = False
     #: Whether every output has the real paths. Otherwise only debug information calls for them.

@@ -200,7 +200,7 @@ class Dist:
 
     def publish(self, wheel: Path, record: BuildRecord, archs: str, sources: str) -> Entry:
         """Copy a verified wheel into its channel, and list it in the manifest."""
-        path, facts = f"{record.label}/{wheel.name}", (sha256_of(wheel), wheel.stat().st_size)
+        path, facts = str(Path(record.label, wheel.name)), (sha256_of(wheel), wheel.stat().st_size)
         entry = Entry(record.cell, path, *facts, archs, sources, record.to_dict())
         with self._editing() as manifest:
             # Cells for several Pythons can give one abi3 wheel. The oldest Python's build is kept.

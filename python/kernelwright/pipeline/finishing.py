@@ -19,6 +19,7 @@ from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.files import digest, write_atomically
 from kernelwright.launcher.cache.store import Store
 from kernelwright.launcher.events import Declarations, KeptArchFlags, Link, SpecificArchs
+from kernelwright.pipeline.absent_kernels import compiles_at_run_time
 from kernelwright.pipeline.status import CellLog
 from kernelwright.pipeline.tools import Tools
 from kernelwright.pipeline.workspace import Workspace
@@ -89,11 +90,15 @@ def finish(
     """
     config = project.config
     record = _record(cell, project, tools, space)
-    others = _other_builds(record, cell, project, env) if config.guard else []
+    recommends = config.guard and tools.duties.portable
+    others = _other_builds(record, cell, project, env) if recommends else []
     strip = shutil.which("strip", path=space.variables["PATH"]) if config.strip else None
     programs = [strip or "", tools.wheel_tools / "auditwheel", tools.wheel_tools / "patchelf"]
     torch_files = [tools.torch.root / "version.py", *sorted(tools.torch.library_dir.glob("*.so"))]
     with read_contents(built) as contents:
+        is_for_install = not (tools.duties.portable or cell.archs)
+        if is_for_install and not contents.binaries and compiles_at_run_time(built):
+            return built, record, ""
         settings = _Settings(
             record,
             Guarding(config.guard, others, config.index_url),
@@ -245,7 +250,8 @@ def _record(cell: Cell, project: Project, tools: Tools, space: Workspace) -> Bui
     specific = " ".join(event.archs for event in space.journal.events(SpecificArchs))
     return BuildRecord(
         cell=cell.id,
-        label=cell.label,
+        # What is installed keeps its own version, which a package may compare at import.
+        label=cell.label if tools.duties.portable else "",
         cuda=str(cell.cuda),
         nvcc=toolkit.version,
         host_compiler=host.version,

@@ -20,7 +20,8 @@ from kernelwright.errors import BuildError, InputError, KernelwrightError
 from kernelwright.files import write_json
 from kernelwright.launcher.cache.maintenance import prune_if_due, size_cap
 from kernelwright.launcher.events import Retry, Step
-from kernelwright.pipeline.compiling import build_wheel, require_compiled_here, require_kernels
+from kernelwright.pipeline.absent_kernels import require_kernels
+from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
 from kernelwright.pipeline.dist import Dist, Entry
 from kernelwright.pipeline.finishing import finish, preparing_to_finish
 from kernelwright.pipeline.status import CellLog, Watch, repeating
@@ -217,7 +218,7 @@ class Run:
         ):
             require_compiled_here(built, space.journal, config)
             if cell.archs:
-                require_kernels(built, space.journal, snapshot)
+                require_kernels(built, space, snapshot)
             log.progress.enter("verifying")
             log.step("Repairing and verifying")
             wheel, record, archs = finish(built, cell, project, tools, space, env, log, probe)

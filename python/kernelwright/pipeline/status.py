@@ -31,16 +31,23 @@ class Progress:
     #: What `done` and `total` count.
     unit: str = "sources"
     started: float = field(default_factory=time.monotonic)
+    #: None while it can't be told.
+    seconds_left: float | None = None
 
     def enter(self, phase: str) -> None:
         """Begin the next phase, with nothing counted yet."""
-        self.phase, self.done, self.total = phase, 0, 0
+        self.phase, self.done, self.total, self.seconds_left = phase, 0, 0, None
 
     def amount(self) -> str:
         """Return how much of the phase is done, such as "7 of 31 sources", if that is known."""
         if self.total:
             return f"{self.done} of {self.total} {self.unit}"
         return f"{self.done} done" if self.done else ""
+
+    def estimate(self) -> str:
+        """Return how long the phase will still take, if that is known and a minute or more."""
+        minutes = round((self.seconds_left or 0) / 60)
+        return f"about {minutes} min left" if minutes else ""
 
     def elapsed(self) -> str:
         """Return the time since the cell began, as minutes and seconds."""
@@ -109,7 +116,7 @@ class CellLog:
     def give_sign_of_life(self) -> None:
         """Show how far the cell has come, if it has long been silent."""
         progress = self.progress
-        amount = progress.amount()
+        amount = ", ".join(filter(None, [progress.amount(), progress.estimate()]))
         if time.monotonic() - self._last_shown >= QUIET_SECONDS:
             line = f"Still {progress.phase} after {progress.elapsed()}"
             self._show_line(f"{line}: {amount}" if amount else line)
@@ -139,8 +146,12 @@ class SourceCounter:
         own_files: Collection[str],
         log: CellLog,
         phase: str = "compiling",
+        cores: int = 1,
     ) -> None:
-        self._phase = phase
+        self._phase, self._cores = phase, cores
+        #: When the first source was started, and how many have since come from the cache.
+        self._began: float | None = None
+        self._reused = 0
         self._journal, self._project, self._own_files, self._log = journal, project, own_files, log
         self._events_seen = self._compiled = 0
         self._waited_for: set[str] = set()
@@ -173,7 +184,17 @@ class SourceCounter:
             progress.done, progress.total = self._compiled, self._total(planned)
         started = {os.path.normpath(p) for it in self._journal.events(Started) for p in it.sources}
         if progress.done or progress.total or not started.isdisjoint(self._own_files):
-            progress.phase = self._phase
+            progress.phase, self._began = self._phase, self._began or time.monotonic()
+            progress.seconds_left = self._seconds_left(time.monotonic() - self._began)
+
+    def _seconds_left(self, spent: float) -> float | None:
+        """Extend the pace so far. The sources that are being compiled count as half done."""
+        progress = self._log.progress
+        compiled, left = progress.done - self._reused, progress.total - progress.done
+        if compiled <= 0 or left <= 0:
+            return None
+        under_way = min(self._cores, left) / 2
+        return spent * (left - under_way) / (compiled + under_way)
 
     def _total(self, planned: list[str]) -> int:
         return max(len(planned), self._compiled) if planned else 0
@@ -186,9 +207,11 @@ class SourceCounter:
         if sources[0] not in self._own_files and sources[0] not in planned:
             return  # It is a build system's probe of the compiler.
         self._compiled += len(sources)
+        self._reused += len(sources) if event.how == "cached" else 0
         verb = "Reused" if event.how == "cached" else "Compiled"
         verb = "Checked" if event.checked else verb
         count = f" ({self._compiled} of {self._total(planned)})" if planned else ""
-        self._log.step(f"{verb} {names}{count}")
+        estimate = self._log.progress.estimate()
+        self._log.step(f"{verb} {names}{count}" + (f", {estimate}" if estimate else ""))
         if event.checked:
             self._log.say(f"{names}: {event.checked}")

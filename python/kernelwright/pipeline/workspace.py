@@ -41,6 +41,7 @@ from kernelwright.launcher.shims import SETTINGS_NAME, bypassing_caches, write_s
 from kernelwright.ownership import CELL_FOLDER
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.build_backend import call_hook
+from kernelwright.project.checkout.patches import apply_patches
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.reporting import say
 from kernelwright.toolchain.python import describe
@@ -117,6 +118,8 @@ def workspace(
         try:
             env = Switches(env, config.env_prefix).with_max_jobs()
             top, project = snapshot.copy_into(folder / "source", env)
+            patches = [snapshot.project / each for each in config.patches]
+            apply_patches(patches, top, project, folder, env)
             if outside := config.outside:
                 copy = top / os.path.relpath(outside.folder, snapshot.top)
                 config = replace(config, outside=OutsideSettings.of(copy, outside.table))
@@ -162,7 +165,7 @@ def prepare_workspace(
     settings = settings._replace(
         least_cxx_std=None if settings.portable else cxx_std_of(tools.torch.release),
         roots={name: path for name, path in roots.items() if path != "/usr"},
-        stand_in_archs=str(_spelling_for_torch(cell.archs, tools.torch)),
+        stand_in_archs=str(spelling_for_torch(cell.archs, tools.torch)),
         debug_info=not config.strip,
     )
     shims = write_shims(settings)
@@ -192,6 +195,7 @@ def prepare_workspace(
             command = ["env", f"PYTHONPATH={hook}", sys.executable, "-Sc", _NVIDIA_SMI]
             script = f'#!/bin/sh\nexec {shlex.join([*command, own[CELL_VARIABLE]])} "$@"\n'
             write_atomically(shims / "nvidia-smi", script, executable=True)
+    own |= for_condas_torch(tools.torch, view, passed)
     if config.outside:
         own[OUTSIDE_VARIABLE] = json.dumps(config.outside)
     if env.max_jobs:
@@ -229,7 +233,20 @@ def left_out(cell: Cell, env: Environment, *, portable: bool) -> list[str]:
 def _set_by_cell(
     settings: Settings, programs: Sequence[Path], import_path: Sequence[str]
 ) -> dict[str, str]:
-    """Return the variables that lead a project's build to the cell's compilers and archs."""
+    """Return the variables that lead a project's build to the cell's compilers and hook."""
+    return {
+        **naming_compilers(settings, programs),
+        "MAX_JOBS": str(jobs_at_once(settings)),
+        "PYTHONPATH": os.pathsep.join(import_path),
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONUTF8": "1",
+        "PYTHONHASHSEED": "0",  # many a setup.py takes its sources from a set
+        CELL_VARIABLE: f"{settings.folder}/{SETTINGS_NAME}",
+    }
+
+
+def naming_compilers(settings: Settings, programs: Sequence[Path]) -> dict[str, str]:
+    """Return the variables by which any program finds the shims, the toolkit and the archs."""
     shims = f"{settings.folder}/bin"
     toolkit_programs = [f"{settings.cuda_home}/bin"] if settings.nvcc else []
     return {
@@ -237,14 +254,16 @@ def _set_by_cell(
         "CC": f"{shims}/gcc",
         "CXX": f"{shims}/g++",
         "TORCH_NO_COMPILER_WRAPPER": "1",
-        "MAX_JOBS": str(jobs_at_once(settings)),
         "PATH": os.pathsep.join([*toolkit_programs, shims, *map(str, programs)]),
-        "PYTHONPATH": os.pathsep.join(import_path),
-        "PYTHONUNBUFFERED": "1",
-        "PYTHONUTF8": "1",
-        "PYTHONHASHSEED": "0",  # many a setup.py takes its sources from a set
-        CELL_VARIABLE: f"{settings.folder}/{SETTINGS_NAME}",
     }
+
+
+def for_condas_torch(
+    torch: TorchInstall, view: Toolkit, variables: Mapping[str, str]
+) -> dict[str, str]:
+    """Return a CPATH with CUDA's headers, if torch's builder leaves those to conda's compilers."""
+    folders = filter(None, [variables.get("CPATH"), str(view.include_dirs[0])])
+    return {"CPATH": os.pathsep.join(folders)} if torch.shared_include_dir else {}
 
 
 def _naming_cuda(settings: Settings) -> dict[str, str]:
@@ -261,7 +280,7 @@ def _naming_cuda(settings: Settings) -> dict[str, str]:
     }
 
 
-def _spelling_for_torch(archs: ArchSet, torch: TorchInstall) -> ArchSet:
+def spelling_for_torch(archs: ArchSet, torch: TorchInstall) -> ArchSet:
     """Return the nearest list that this torch accepts. The launcher then sets the real flags."""
     builder = torch.root / "utils/cpp_extension.py"
     listed = _TORCH_ACCEPTS.search(builder.read_text("utf-8")) if builder.is_file() else None

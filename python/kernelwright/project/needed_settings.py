@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernelwright.config import Config
+from kernelwright.data import table
 from kernelwright.project.build_switches import switches_in
 from kernelwright.project.declared import build_requirements
 from kernelwright.project.setup_script import read_setup_script
@@ -16,9 +17,8 @@ _BARE_KEY = re.compile(r"[\w-]+", re.ASCII)
 _BUILD_FILES = ("CMakeLists.txt", "Makefile", "meson.build")
 _ARCHS_IN_BUILD_FILE = re.compile(rb'CUDA_ARCHITECTURES\s+"?\d|arch[= ](?:sm|compute)_')
 _ARCH_FLAG = re.compile(r"^--?(?:gencode|generate-code|arch|gpu-architecture)\b|arch=compute_")
-_PACKAGE_OF = {"yaml": "pyyaml", "Cython": "cython"}
-#: An import's name need not be a package's, so only these are ever written down as requirements.
-_WELL_KNOWN = {"psutil", "pybind11", "setuptools_scm", "jinja2", "requests", "toml", *_PACKAGE_OF}
+#: A build has these anyway: the first two as tools, and numpy from beside its torch.
+_AT_HAND = {"packaging", "setuptools", "numpy"}
 
 
 class Setting(NamedTuple):
@@ -48,12 +48,18 @@ def needed_settings(project: Path, config: Config, torch: Release | None = None)
     if switches := switches_in(script):
         reason = "These variables make setup.py compile its kernels."
         settings.append(Setting("env", switches, reason))
-    imported = {module.partition(".")[0] for module in script.modules} & _WELL_KNOWN
-    packages = sorted(_PACKAGE_OF.get(name, name) for name in imported)
-    declared = " ".join(build_requirements(project, config)).lower().replace("-", "_")
+    imported = {module.partition(".")[0] for module in script.modules} - _AT_HAND
+    packages = sorted(filter(None, map(package_with, imported)))
+    declared = " ".join(build_requirements(project, config)).lower().replace("_", "-")
     if missing := [name for name in packages if name not in declared]:
         settings.append(Setting("build-requires", missing, "setup.py imports these."))
     return settings
+
+
+def package_with(module: str) -> str | None:
+    """Return the package of a well-known module. Any other name may be a stranger's on an index."""
+    known: dict[str, str] = table("packages")["modules"]
+    return known.get(module)
 
 
 def _has_arch_flags(texts: Sequence[str], project: Path) -> bool:

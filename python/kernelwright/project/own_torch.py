@@ -3,6 +3,7 @@
 import ast
 import configparser
 import contextlib
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,12 +24,17 @@ from kernelwright.wheel.libraries import provider_of
 
 def own_torch_range(project: Path) -> SpecifierSet:
     """Return the range that the project's unconditional requirements on torch leave open."""
+    return torches_required(each for each in declared_requirements(project) if not each.marker)
+
+
+def declared_requirements(project: Path) -> list[Requirement]:
+    """Return what the project seems to require. Only a run of its setup.py could tell for sure."""
     requirements = []
     for text in (*_in_pyproject(project), *_in_setup_cfg(project), *_in_setup_script(project)):
         for line in _lines_of(text, project):
             with contextlib.suppress(InvalidRequirement):
-                requirements.append(Requirement(line.partition("#")[0].strip()))
-    return torches_required(each for each in requirements if not each.marker)
+                requirements.append(Requirement(re.sub(r"(^|\s)#.*", "", line).strip()))
+    return requirements
 
 
 def _lines_of(text: str, project: Path) -> list[str]:

@@ -129,6 +129,12 @@ def hold(folder: Path) -> None:
         os.utime(holds[folder])
 
 
+def keep_holds_after_exec() -> None:
+    """Let the program that takes this process's place go on holding its installs."""
+    for descriptor in _holds.get().values():
+        os.set_inheritable(descriptor, True)
+
+
 @contextlib.contextmanager
 def using_downloads(env: Environment) -> Iterator[None]:
     """Keep the downloads during the block, as an installer links them only after unpacking."""

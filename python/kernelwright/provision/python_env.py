@@ -17,7 +17,11 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import write_atomically
 from kernelwright.matrix.torch_builds import with_index
-from kernelwright.provision.conda.toolchain import provision_interpreter, repair_interpreter
+from kernelwright.provision.conda.toolchain import (
+    has_whole_headers,
+    provision_interpreter,
+    repair_interpreter,
+)
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import UNLOCKED, Pins, subdir
 from kernelwright.provision.python_packages import uv
@@ -94,7 +98,10 @@ def python_env_around(
         if not is_met or each.url or each.extras or each.name in tools:
             wanted.append(each)
     # Our own GCC needs a Python whose headers are whole, and the target's may have none.
-    base = target.base_python if system else provision_interpreter(target.release, env, UNLOCKED)
+    # Its own comes first, as conda's torch loads under no other.
+    base = target.base_python
+    if not (system or has_whole_headers(target.include_dir)):
+        base = provision_interpreter(target.release, env, UNLOCKED)
     return _tools_env(target.release, base, wanted, target.torch, target.import_dirs, [], env)
 
 

@@ -1,6 +1,7 @@
 """An installed torch, read from its files: importing it takes seconds."""
 
 import ast
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 from kernelwright.errors import ToolchainError
 from kernelwright.versions import Release
 
+_HEADER_FOLDERS = ("ATen", "c10", "caffe2", "pybind11", "torch")
 _ABI_SETTING = re.compile(rb"_GLIBCXX_USE_CXX11_ABI=([01])")
 
 
@@ -27,8 +29,22 @@ class TorchInstall:
         return Release.of(self.version)
 
     @property
+    def shared_include_dir(self) -> Path | None:
+        """The environment's own include folder, if the headers lie there, as conda's do."""
+        shared = Path(os.path.normpath(self.root / "../../../../include"))
+        is_shared = not (self.root / "include/c10").exists() and (shared / "c10").is_dir()
+        return shared if is_shared else None
+
+    @property
     def include_dirs(self) -> tuple[Path, ...]:
-        return self.root / "include", self.root / "include/torch/csrc/api/include"
+        folder = self.shared_include_dir or self.root / "include"
+        return folder, folder / "torch/csrc/api/include"
+
+    @property
+    def own_header_dirs(self) -> list[Path]:
+        """The folders that hold torch's headers and no others."""
+        shared = self.shared_include_dir
+        return [shared / name for name in _HEADER_FOLDERS] if shared else [self.root / "include"]
 
     @property
     def library_dir(self) -> Path:

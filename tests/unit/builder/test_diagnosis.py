@@ -31,7 +31,13 @@ def test_only_the_first_real_error_is_shown():
         ("nvcc fatal   : Unsupported gpu architecture 'compute_70'", 'arch-flags = "override"'),
         ("all.h:4: error: #error C++20 or later compatible compiler is required", "cxx-std = 20"),
         ("k.cu:1:10: fatal error: cutlass/cutlass.h: No such file or directory", "build-requires"),
-        ("k.cu:1:10: fatal error: THC/THC.h: No such file or directory", "no longer has THC/THC.h"),
+        ("k.cu:1:10: fatal error: THC/THC.h: No such file or directory", "torch 1.10"),
+        ('k.cu(2): error: namespace "cub" has no member "Max"', "CUDA 12.9"),
+        ('k.cu(2): error: identifier "FLT_MAX" is undefined', '["cfloat"]'),
+        ('k.cu(2): error: namespace "thrust" has no member "sort"', '["thrust/sort.h"]'),
+        ("k.cpp:2:1: error: 'uint32_t' does not name a type", '["cstdint"]'),
+        ("k.cpp:2:6: error: \u2018uintptr_t\u2019 is not a member of \u2018std\u2019", "cstdint"),
+        ("k.cpp:2:6: error: 'optional' in namespace 'std' does not name a", '["optional"]'),
         ("ld: cannot find -lnvrtc: No such file or directory", "libnvrtc was not found"),
     ],
 )
@@ -90,7 +96,7 @@ def test_a_header_that_is_elsewhere_is_located(tmp_path, header, advice):
 )
 def test_advice_as_an_option_is_one_that_the_command_takes(advice, given):
     words = shlex.split(with_set_options(advice))
-    assert read_outside(None, [words[words.index("--set") + 1].rstrip(".,")]) == given
+    assert read_outside(None, [words[words.index("--set") + 1].rstrip(".,")]).of() == given
 
 
 def test_sccache_is_refused_with_an_nvcc_that_it_misreads():

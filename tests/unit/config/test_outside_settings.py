@@ -9,6 +9,7 @@ from kernelwright.cli import main
 from kernelwright.config.loading import load_config, read_outside
 from kernelwright.config.model import OutsideSettings
 from kernelwright.errors import InputError
+from kernelwright.files import write_atomically
 
 
 @pytest.mark.parametrize(
@@ -25,7 +26,7 @@ from kernelwright.errors import InputError
     ],
 )
 def test_a_value_is_toml_or_else_text(assignment, table):
-    assert read_outside(None, [assignment]) == table
+    assert read_outside(None, [assignment]).of() == table
 
 
 @pytest.mark.parametrize(
@@ -52,12 +53,14 @@ def test_a_value_is_toml_or_else_text(assignment, table):
     ],
 )
 def test_a_repeated_key_keeps_every_value_that_it_can_hold(assignments, value):
-    assert list(read_outside(None, assignments.split()).values()) == [value]
+    assert list(read_outside(None, assignments.split()).of().values()) == [value]
 
 
 def test_repeated_assignments_together_replace_the_projects_list(tmp_path):
     (tmp_path / "kernelwright.toml").write_text('copy = ["x"]\nconfig-settings = { k = "x" }')
-    given = read_outside(None, ["copy=a", "config-settings.k=a", "copy=b", "config-settings.k=b"])
+    given = read_outside(
+        None, ["copy=a", "config-settings.k=a", "copy=b", "config-settings.k=b"]
+    ).of()
     config = load_config(tmp_path, OutsideSettings.of(tmp_path, given))
     assert (config.copy, config.config_settings) == (("a", "b"), {"k": ["a", "b"]})
 
@@ -86,7 +89,7 @@ def test_any_assignment_is_read_or_refused():
         key = chance.choice(["env", "env.A", "archs", "targets", "copy", "strip.a", ".", ""])
         value = "".join(chance.choices(["[", "]", "{", "}", '"', "=", "a", "1", ".", " "], k=3))
         try:
-            accepted += bool(read_outside(None, [f"{key}={value}"]))
+            accepted += bool(read_outside(None, [f"{key}={value}"]).of())
         except InputError as error:
             assert "--set" in str(error)
     assert accepted
@@ -95,7 +98,7 @@ def test_any_assignment_is_read_or_refused():
 def test_set_beats_the_file_which_beats_the_project_and_no_other(tmp_path):
     (tmp_path / "kernelwright.toml").write_text("cxx-std = 17\nfast = false\nenv = { A = 1 }")
     (tmp_path / "mine.toml").write_text("cxx-std = 20\nenv = { B = 2, C = 2 }")
-    outside = OutsideSettings.of(tmp_path, read_outside(tmp_path / "mine.toml", ["env.C=3"]))
+    outside = OutsideSettings.of(tmp_path, read_outside(tmp_path / "mine.toml", ["env.C=3"]).of())
     config = load_config(tmp_path, outside)
     assert (config.cxx_std, config.fast) == (20, False)
     assert config.env == {"A": "1", "B": "2", "C": "3"}
@@ -107,3 +110,19 @@ def test_plan_follows_them(tmp_path, capsys):
     assert main(["plan", str(tmp_path), "--set", "archs=8.6", "--json"]) == 0
     assert [cell["archs"] for cell in json.loads(capsys.readouterr().out)["cells"]] == ["8.6"]
     assert main(["plan", str(tmp_path), "--config", str(tmp_path / "absent.toml")]) == 2
+
+
+def test_a_packages_own_table_lies_between_the_file_and_set(tmp_path, refused):
+    file = tmp_path / "settings/mine.toml"
+    own = '[package.Flash_Attn]\nenv = { B = 2, C = 2 }\npatches = ["fix.diff"]'
+    write_atomically(file, f"env = {{ A = 1, B = 1 }}\n{own}")
+    with refused(InputError, "bad-patch", "package.Flash_Attn.patches"):
+        read_outside(file, [])
+    write_atomically(patch := file.with_name("fix.diff"), "")
+    given = read_outside(file, ["env.C=3"])
+    assert given.of("flash.attn") == {"env": {"A": 1, "B": 2, "C": 3}, "patches": [str(patch)]}
+    assert given.of("other") == {"env": {"A": 1, "B": 1, "C": 3}}
+    assert given.of("other", with_common=False) == {}
+    file.write_text("[package.one]\nstripp = true")
+    with refused(InputError, "unknown-setting", "package.one"):
+        read_outside(file, [])

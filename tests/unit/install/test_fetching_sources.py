@@ -26,6 +26,7 @@ def shelf(tmp_path, monkeypatch):
         top = tmp_path / f"demo-{version}"
         top.mkdir()
         (top / "setup.py").write_text(f"{SCRIPT} # {version}")
+        (top / "kernel.cu").touch()
         shutil.make_archive(tmp_path / "shelf" / top.name, kind, tmp_path, top.name)
     monkeypatch.setenv("UV_NO_INDEX", "1")
     monkeypatch.setenv("UV_FIND_LINKS", str(tmp_path / "shelf"))
@@ -86,7 +87,8 @@ def test_a_git_url_with_a_ref_a_submodule_and_a_subdirectory(shelf, tmp_path, re
         ("./absent", "no-such-source"),
         ("absent-1.0.tar.gz", "no-such-source"),
         ("demo==3", "no-such-source"),
-        ("demo-1.0-py3-none-any.whl", "no-sdist"),
+        ("demo-1.0-py3-none-any.whl", "no-such-source"),
+        ("https://example.invalid/demo-1.0-py3-none-any.whl", "no-sdist"),
         ("https://example.invalid/owner/repo", "no-sdist"),
         (__file__, "no-sdist"),
     ],

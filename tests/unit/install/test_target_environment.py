@@ -16,7 +16,9 @@ import pytest
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, InputError, ProvisionError, ToolchainError
 from kernelwright.files import write_atomically
-from kernelwright.install.packages import install_wheel
+from kernelwright.install.order import Order
+from kernelwright.install.packages import Delivery, Shipment, install_all, package_of
+from kernelwright.install.places import everywhere
 from kernelwright.install.staging import stage_in, swap, undo_unfinished
 from kernelwright.install.target import cell_for, find_target
 from kernelwright.project.planning import Project
@@ -92,6 +94,13 @@ def put(env, place, *wheels):
     uv.run(["pip", "install", "--no-deps", place, *wheels], "install", env)
 
 
+def install_wheel(wheel, target, env, extras=()):
+    (found,) = importlib.metadata.distributions(path=[str(wheel)])
+    delivery = Delivery(package_of(found), f"{found.name} @ {wheel.as_uri()}")
+    wanted = [f"{found.name}[{','.join(extras)}]"]
+    install_all(Shipment(wanted, [delivery], everywhere(Order(), env)), target, env)
+
+
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
@@ -163,7 +172,7 @@ def test_a_package_is_replaced_only_if_forced_and_as_its_users_allow(
     wheel(tmp_path, "tool", "2", "text>=2")
     found, said = install("tool", "array>=2")
     assert found == ["array==2", "ops==1", "sci==1", "text==1", "tool==1"]
-    assert "array==2 replaces 1" in said and "Warning" not in said
+    assert " - array==1  + array==2" in said and "Warning" not in said
 
 
 def test_a_new_version_leaves_nothing_of_the_old_and_its_scripts_run(install, target):
@@ -237,3 +246,16 @@ def test_a_swap_that_ends_at_any_move_is_undone(tmp_path, monkeypatch, is_killed
         assert contents(tmp_path) == before
     swap_until(None)
     assert {path for path, text in contents(tmp_path).items() if text} == set(places)
+
+
+def test_a_venv_in_the_working_folder_wins_over_condas_base_alone(
+    target, env, tmp_path, monkeypatch
+):
+    write_atomically(tmp_path / "project/sub/file", "")
+    (tmp_path / "project/.venv").symlink_to(target.prefix)
+    monkeypatch.chdir(tmp_path / "project/sub")
+    in_conda = {**env.variables, "VIRTUAL_ENV": "", "CONDA_PREFIX": str(tmp_path / "conda")}
+    found = find_target(None, Environment(in_conda | {"CONDA_DEFAULT_ENV": "base"}))
+    assert found.prefix == tmp_path / "project/.venv"
+    with pytest.raises(InputError, match="conda is neither"):
+        find_target(None, Environment(in_conda | {"CONDA_DEFAULT_ENV": "train"}))

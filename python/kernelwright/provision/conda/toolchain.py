@@ -195,7 +195,7 @@ def find_interpreter(python: Release, env: Environment) -> Path | None:
         with contextlib.suppress(KernelwrightError):
             found = describe(program, env, isolated=True)
             is_usual = found.implementation == "cpython" and not found.is_debug_build
-            if is_usual and found.release == python and _has_whole_headers(found.include_dir):
+            if is_usual and found.release == python and has_whole_headers(found.include_dir):
                 return found.base_python  # The program may be a shim, or a venv's.
     return None
 
@@ -212,7 +212,8 @@ def _candidates(python: Release, env: Environment) -> Iterator[Path]:
         yield Path(folder, name)
 
 
-def _has_whole_headers(include: Path) -> bool:
+def has_whole_headers(include: Path) -> bool:
+    """Whether our GCC can compile with the Python headers in this folder."""
     config = include / "pyconfig.h"
     if not (config.is_file() and (include / "Python.h").is_file()):
         return False

@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import os
 import platform
 import re
 import sys
@@ -40,6 +41,7 @@ from kernelwright.versions import FreeThreaded, Release, running_python
 # Cells provision in threads, and `find_uv_bin` and `packaging` read it, so it is filled on import.
 sysconfig.get_config_vars()
 
+_QUERY = "kernelwright-query"
 #: uv also finds "no solution" when it was turned away, and then says one of these.
 _TURNED_AWAY = re.compile(r"could not be queried|returned a 403|network was disabled")
 _NETWORK_ADVICE = (
@@ -106,6 +108,35 @@ def resolve(
         _run_preferring(command, requirements, goal, env, lists=lists, access=access)
         entries: list[dict[str, Any]] = (read_toml(result) or {}).get("packages", [])
         return entries
+
+
+def lock(
+    project: Mapping[str, object],
+    settings: Mapping[str, object],
+    options: Sequence[str],
+    goal: str,
+    env: Environment,
+    access: Access,
+) -> list[dict[str, Any]]:
+    """Return the packages of a made-up project's uv.lock, with a `url` for each of their files.
+
+    Only `uv lock` tells the address of a file without fetching it for a hash.
+    """
+    import tomli_w
+
+    document = {
+        "project": {"name": _QUERY, "version": "0", **project},
+        "tool": {"uv": {**settings, "workspace": {}}},
+    }
+    with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
+        write_atomically(Path(folder, "pyproject.toml"), tomli_w.dumps(document))
+        run(["lock", f"--project={folder}", *options], goal, env, access=access)
+        packages = (read_toml(Path(folder, "uv.lock")) or {})["package"]
+    for package in packages:
+        place = Path(folder, package["source"].get("registry") or package["source"].get("path", ""))
+        for file in [*package.get("wheels", ()), package.get("sdist", {})]:
+            file.setdefault("url", Path(os.path.normpath(place / file.get("path", ""))).as_uri())
+    return [each for each in packages if each["name"] != _QUERY]
 
 
 def _run_preferring(

@@ -7,7 +7,6 @@ import platform
 import re
 import shutil
 import sys
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
@@ -18,9 +17,7 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from kernelwright.config import read_toml
 from kernelwright.environment import Environment
-from kernelwright.files import write_atomically
 from kernelwright.ownership import files_in, scratch_folder
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access, torch_access
@@ -82,9 +79,6 @@ def _locate(
     oldest: bool,
     pythons: str,
 ) -> list[Located]:
-    """Ask `uv lock`, which alone tells a wheel's address without fetching it for a hash."""
-    import tomli_w
-
     wanted, machine, access = Requirement(texts[0]), platform.machine(), torch_access(index, env)
     marker = f"sys_platform == 'linux' and platform_machine == '{machine}'"
     where = [f"{marker} and python_version {pythons}"]
@@ -94,29 +88,20 @@ def _locate(
         options["sources"] = {wanted.name: {"index": "named"}}
     if not with_needs:
         access.settings["dependency-metadata"] = [{"name": wanted.name}]
-    project = {"name": "query", "version": "0", "requires-python": ">=3.9", "dependencies": texts}
+    project = {"requires-python": ">=3.9", "dependencies": texts}
+    resolution = "lowest-direct" if oldest else "highest"
+    flags = [f"--python={sys.executable}", "--no-build", f"--resolution={resolution}"]
+    goal = f"find {wanted}" + (f" on {index}" if index else "")
     found = []
-    with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
-        document = {"project": project, "tool": {"uv": {**options, "workspace": {}}}}
-        write_atomically(Path(folder, "pyproject.toml"), tomli_w.dumps(document))
-        command = ["lock", f"--project={folder}", f"--python={sys.executable}", "--no-build"]
-        command.append(f"--resolution={'lowest-direct' if oldest else 'highest'}")
-        uv.run(command, f"find {wanted}" + (f" on {index}" if index else ""), env, access=access)
-        for package in (read_toml(Path(folder, "uv.lock")) or {})["package"]:
-            wheels, source = package.get("wheels", ()), package["source"]
-            place = Path(folder, source.get("registry") or source.get("path", ""))
-            urls = [each.get("url") or _file_url(place / each.get("path", "")) for each in wheels]
-            urls = [each for each in urls if re.search(rf"(linux.*{machine}|any)\.whl", each)]
-            hashes = frozenset(each.get("hash", "").removeprefix("sha256:") for each in wheels)
-            found.append(Located(package["name"], package["version"], urls, index, hashes))
+    for package in uv.lock(project, options, flags, goal, env, access):
+        wheels = package.get("wheels", ())
+        urls = [it["url"] for it in wheels if re.search(rf"(linux.*{machine}|any)\.whl", it["url"])]
+        hashes = frozenset(each.get("hash", "").removeprefix("sha256:") for each in wheels)
+        found.append(Located(package["name"], package["version"], urls, index, hashes))
     # For a range of Pythons there may be several releases.
     releases = [each for each in found if each.name == wanted.name]
     chosen = (min if oldest else max)(releases, key=lambda each: Version(each.version))
-    return [chosen, *(each for each in found if each.name not in (wanted.name, "query"))]
-
-
-def _file_url(path: Path) -> str:
-    return Path(os.path.normpath(path)).as_uri()
+    return [chosen, *(each for each in found if each.name != wanted.name)]
 
 
 def fetch_files(

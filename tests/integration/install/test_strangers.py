@@ -3,11 +3,8 @@
 import json
 import shutil
 import subprocess
-import venv
 
 import pytest
-
-from kernelwright.provision.python_packages import uv
 
 CELL = ("--cuda", "13.0", "--archs")
 #: A stranger's project: a switch, arch flags of its own, and a pin on another torch.
@@ -37,30 +34,21 @@ STRANGER = {
 }
 
 
-@pytest.fixture
-def user_env(tmp_path, torch_env):
-    """A venv that imports the real torch from a folder of another environment."""
-    venv.create(tmp_path / "env", symlinks=True)
-    (uv.site_dir(tmp_path / "env") / "torch.pth").write_text(str(torch_env.torch.site_dir))
-    return tmp_path / "env"
-
-
-def test_a_strangers_sdist_is_installed_with_no_settings(cli, project, user_env, tmp_path):
+def test_a_strangers_sdist_is_installed_with_no_settings(cli, project, user, tmp_path):
     root = project(files=STRANGER, folder="stranger-1.0")
     sdist = shutil.make_archive(root, "gztar", tmp_path, root.name)
-    said = cli("install", sdist, "--into", user_env, "--archs", "9.0").stdout
+    said = user.install(sdist).stdout
     assert 'STRANGER_OPS = "1"' in said and 'arch-flags = "override"' in said
     assert "requires torch==2.1.0. That was dropped" in said
     assert "replaced by the flags for 9.0a" in said and "not requested" not in said
-    site = uv.site_dir(user_env)
-    assert [each.partition("==")[0] for each in uv.installed_packages([site])] == ["stranger"]
-    script = f"import ctypes; print(ctypes.CDLL('{site}/libstranger.so').answer())"
-    assert subprocess.check_output([user_env / "bin/python", "-c", script]) == b"42\n"
+    assert user.packages == ["stranger==1.0"]
+    script = f"import ctypes; print(ctypes.CDLL('{user.site}/libstranger.so').answer())"
+    assert subprocess.check_output([user.prefix / "bin/python", "-c", script]) == b"42\n"
 
 
-def test_a_wheel_without_kernels_lists_the_variables_that_were_read(cli, project):
-    said = cli("build", project(files=STRANGER), *CELL, "9.0", status=1).stderr
-    assert "which are not set: STRANGER_OPS. " in said
+def test_build_names_the_switch_and_does_not_set_it(cli, project):
+    said = cli("build", project(files=STRANGER), *CELL, "9.0", status=1, code="no-kernels").stderr
+    assert "--set env.STRANGER_OPS=1" in said
 
 
 def test_outside_settings_reach_the_projects_own_build(cli, project):
