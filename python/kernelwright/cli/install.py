@@ -16,7 +16,7 @@ from kernelwright.errors import InputError
 from kernelwright.reporting import reporting_to, to_stderr, to_stdout
 
 if TYPE_CHECKING:
-    from kernelwright.install.target import TargetEnvironment
+    from kernelwright.install.target.description import TargetEnvironment
 
 _SOURCE_HELP = "a requirement such as name==1.2, a folder, an sdist, a wheel or git+URL[@ref]"
 
@@ -98,7 +98,7 @@ def _add_ways(parser: argparse.ArgumentParser) -> None:
 
 
 def install(options: argparse.Namespace, env: Environment) -> None:
-    from kernelwright.install.target import find_target
+    from kernelwright.install.target.description import find_target
 
     is_one_folder = len(options.sources) == 1 and not (options.requirement or options.rebuild)
     if options.debug and not options.editable:
@@ -126,9 +126,9 @@ def add(options: argparse.Namespace, env: Environment) -> None:
 
 
 def run(options: argparse.Namespace, env: Environment) -> int:
-    from kernelwright.install.lending import lent_variables
-    from kernelwright.install.staging import undo_unfinished
-    from kernelwright.install.target import find_target
+    from kernelwright.install.target.description import find_target
+    from kernelwright.install.target.lending import lent_variables
+    from kernelwright.install.target.staging import undo_unfinished
     from kernelwright.provision.home import keep_holds_after_exec
     from kernelwright.provision.python_packages.index_settings import with_pip_of
 
@@ -146,7 +146,7 @@ def run(options: argparse.Namespace, env: Environment) -> int:
 def _prepared(
     target: "TargetEnvironment", options: argparse.Namespace, env: Environment
 ) -> Environment:
-    from kernelwright.install.staging import undo_unfinished
+    from kernelwright.install.target.staging import undo_unfinished
     from kernelwright.provision.python_packages.index_settings import with_pip_of
 
     undo_unfinished(target.site_dir)
@@ -162,7 +162,7 @@ def _install_order(
 ) -> None:
     from kernelwright.install import installer, receipts
     from kernelwright.install.building import Options
-    from kernelwright.install.order import EVERY_PACKAGE, Order, Wanted
+    from kernelwright.install.sources.order import EVERY_PACKAGE, Order, Wanted
 
     given = read_outside(options.config, options.set)
     order = Order([Wanted.read(text) for text in options.sources], no_deps=options.no_deps)

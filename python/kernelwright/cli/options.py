@@ -64,8 +64,8 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 def _run_on_source(run: Handler, options: argparse.Namespace, env: Environment) -> int | None:
     """Run a command with the folder of its source in `options.project`, fetching it if need be."""
     from kernelwright.install.remedies import with_needed_settings
-    from kernelwright.install.source_facts import declared_package, require_native_sources
-    from kernelwright.install.sources import opened
+    from kernelwright.install.sources.facts import declared_package, require_native_sources
+    from kernelwright.install.sources.fetching import opened
 
     outside = read_outside(options.config, options.set)
     with contextlib.ExitStack() as stack:

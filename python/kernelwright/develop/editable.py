@@ -33,9 +33,9 @@ from kernelwright.files import (
 )
 from kernelwright.install.building import Options
 from kernelwright.install.installer import install_editable_wheel
-from kernelwright.install.order import Order
 from kernelwright.install.remedies import with_needed_settings
-from kernelwright.install.target import TargetEnvironment, cell_for, find_target
+from kernelwright.install.sources.order import Order
+from kernelwright.install.target.description import TargetEnvironment, cell_for, find_target
 from kernelwright.launcher.cache.maintenance import prune_if_due
 from kernelwright.launcher.events import ScriptReads
 from kernelwright.launcher.journal import Journal

@@ -1,1 +1,1 @@
-"""Build a project from any source for one existing environment, and install it there."""
+"""Bring extensions from any source into one existing environment, prebuilt or compiled."""

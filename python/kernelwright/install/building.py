@@ -15,11 +15,11 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import sha256_of
 from kernelwright.install.choices import Choice, Chooser
-from kernelwright.install.order import Wanted
-from kernelwright.install.packages import packages_in
 from kernelwright.install.remedies import missing_module, with_needed_settings, with_remedy
-from kernelwright.install.sources import Source
-from kernelwright.install.target import TargetEnvironment, TargetRun, cell_for, dist_for
+from kernelwright.install.sources.fetching import Source
+from kernelwright.install.sources.order import Wanted
+from kernelwright.install.target.description import TargetEnvironment, TargetRun, cell_for, dist_for
+from kernelwright.install.target.packages import packages_in
 from kernelwright.pipeline.absent_kernels import NoKernelsError, compiles_at_run_time
 from kernelwright.pipeline.status import Watch
 from kernelwright.project.checkout.git import submodule_notes

@@ -8,18 +8,23 @@ from typing import Any
 
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 
-from kernelwright.compat import applies, torches_required
+from kernelwright.compat import applies
 from kernelwright.config.loading import GivenSettings
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError, WrongWheelError
-from kernelwright.install import source_facts, sources
-from kernelwright.install.known_names import is_taken_by_another, where_it_lives
-from kernelwright.install.order import EVERY_PACKAGE, KINDS, Order, Wanted
-from kernelwright.install.packages import BUILT_WITH_TORCH, Package, is_from, visible_packages
-from kernelwright.install.places import File, everywhere, named_places, own_index
 from kernelwright.install.prebuilt import Candidate, Found, Judge
-from kernelwright.install.sources import Source, without_login
-from kernelwright.record import RECORD_NAME
+from kernelwright.install.sources import facts, fetching
+from kernelwright.install.sources.fetching import Source, without_login
+from kernelwright.install.sources.known_names import is_taken_by_another, where_it_lives
+from kernelwright.install.sources.order import EVERY_PACKAGE, KINDS, Order, Wanted
+from kernelwright.install.sources.places import File, everywhere, named_places, own_index
+from kernelwright.install.target.packages import (
+    Package,
+    is_for_another_torch,
+    is_from,
+    visible_packages,
+)
+from kernelwright.install.target.shipment import BUILT_WITH_TORCH
 from kernelwright.reporting import say
 
 #: A wheel would come out the same without these settings.
@@ -128,7 +133,7 @@ class Chooser:
         file = File(wanted.location, wanted.hashes, everywhere(self._order, self._env))
         if file.name.endswith(".whl"):
             return self._from_wheel(wanted, file)
-        source = sources.fetch(wanted, self._new_folder(), self._target.release, self._env)
+        source = fetching.fetch(wanted, self._new_folder(), self._target.release, self._env)
         return self._from_source(wanted, source)
 
     def _own_torch(self, wanted: Wanted) -> Choice:
@@ -184,8 +189,8 @@ class Chooser:
         if found.sdist and (may_lack_kernels or not modest):
             release, access = found.sdist
             python = self._target.release
-            source = sources.fetch_sdist(release, self._new_folder(), python, self._env, access)
-            if not modest or source_facts.builds_kernels(source):
+            source = fetching.fetch_sdist(release, self._new_folder(), python, self._env, access)
+            if not modest or self._is_better_than(modest, source, wanted):
                 if modest:
                     say(f"Passed over {modest.file.name}: It has no kernels.")
                 choice = self._from_source(wanted, source, is_extension=bool(found.passed_over))
@@ -196,6 +201,14 @@ class Chooser:
         if not (is_named or found.passed_over or where_it_lives(wanted.name)):
             return Choice(wanted)  # uv explains it best.
         raise self._nothing_to_take(wanted, found, refusal)
+
+    def _is_better_than(self, modest: Candidate, source: Source, wanted: Wanted) -> bool:
+        """Whether compiling the sdist would add something to a wheel that has no kernels."""
+        if facts.builds_kernels(source):
+            return True
+        if modest.uses_torch or not self._must_be_extension(wanted):
+            return False
+        return facts.is_extension(source) or bool(self._reason_to_compile(wanted))
 
     def _reason_to_compile(self, wanted: Wanted) -> str:
         if self._order.no_binary & {wanted.name, EVERY_PACKAGE}:
@@ -240,14 +253,13 @@ class Chooser:
         return is_famous and is_taken_by_another(wanted.name)
 
     def _from_source(self, wanted: Wanted, source: Source, *, is_extension: bool = False) -> Choice:
-        source_facts.require_project(source, wanted.location or wanted.name)
-        package = source_facts.declared_package(source)
+        facts.require_project(source, wanted.location or wanted.name)
+        package = facts.declared_package(source)
         if wanted.role == "named" or self._must_be_extension(wanted):
-            source_facts.require_native_sources(source)
-            is_extension = self._must_be_extension(wanted) or source_facts.has_native_sources(
-                source
-            )
-        if not (is_extension or source_facts.is_extension(source)):
+            facts.require_native_sources(source)
+            is_native = facts.has_native_sources(source)
+            is_extension = is_native or self._must_be_extension(wanted)
+        if not (is_extension or facts.is_extension(source)):
             return Choice(wanted, package)
         if wanted.is_editable:
             message = f"{source.folder} is an extension, so it needs a command of its own."
@@ -262,10 +274,3 @@ class Chooser:
 
     def _new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(prefix="source-", dir=self._judge.scratch))
-
-
-def is_for_another_torch(package: Package, torch: str) -> bool:
-    """Whether kernelwright built an installed package, and for a torch other than this version."""
-    has_record = package.info is not None and (package.info / RECORD_NAME).exists()
-    own = torches_required(each for each in package.requires if not each.marker)
-    return has_record and not own.contains(torch, prereleases=True)

@@ -10,15 +10,16 @@ from pathlib import Path
 from kernelwright.environment import Environment
 from kernelwright.install.building import Builder, Options
 from kernelwright.install.choices import Choice, Chooser
-from kernelwright.install.import_check import ImportFailedError, modules_in, require_imports
-from kernelwright.install.lending import lent_variables
-from kernelwright.install.order import Order, Wanted
-from kernelwright.install.packages import ORIGIN_NAME, Delivery, Shipment, install_all
-from kernelwright.install.places import everywhere
 from kernelwright.install.prebuilt import SCRATCH, Judge
 from kernelwright.install.receipts import RECEIPT_NAME, receipt_of
 from kernelwright.install.remedies import missing_module
-from kernelwright.install.target import TargetEnvironment
+from kernelwright.install.sources.order import Order, Wanted
+from kernelwright.install.sources.places import everywhere
+from kernelwright.install.target.description import TargetEnvironment
+from kernelwright.install.target.import_check import ImportFailedError, modules_in, require_imports
+from kernelwright.install.target.lending import lent_variables
+from kernelwright.install.target.packages import ORIGIN_NAME
+from kernelwright.install.target.shipment import Delivery, Shipment, install_all
 from kernelwright.project.needed_settings import package_with
 from kernelwright.reporting import reporting_to, say, to_nowhere
 

@@ -19,10 +19,10 @@ from kernelwright.compat import applies, cuda_in_label, torches_required
 from kernelwright.devices import find_gpus
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
-from kernelwright.install.order import Wanted
-from kernelwright.install.packages import Package, packages_in, visible_packages
-from kernelwright.install.places import File, Offer, offers
-from kernelwright.install.target import TargetEnvironment, capabilities_to_serve
+from kernelwright.install.sources.order import Wanted
+from kernelwright.install.sources.places import File, Offer, offers
+from kernelwright.install.target.description import TargetEnvironment, capabilities_to_serve
+from kernelwright.install.target.packages import Package, packages_in, visible_packages
 from kernelwright.ownership import FolderKind, files_in, scratch_folder
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access
@@ -119,11 +119,10 @@ class Judge:
         for _, group in itertools.groupby(merged, _release_of):
             release = list(group)
             for file in self._likeliest_first(it for offer in release for it in offer.wheels):
-                is_futile = refusal and (wanted.role == "named" or found.passed_over)
                 is_long_shot = found.wasted_bytes > _PATIENCE_BYTES and not self._names_torch(file)
                 if is_long_shot:
                     say(f"Passed over {file.name}: it was not fetched, as so many have not fitted.")
-                elif not is_futile:
+                elif not (refusal and found.passed_over):  # One showed that it is an extension.
                     self.consider(wanted, file, found, refusal, is_pointed_at=is_pointed_at)
                 if found.fitting:
                     return

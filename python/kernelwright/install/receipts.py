@@ -8,12 +8,12 @@ from packaging.specifiers import SpecifierSet
 
 from kernelwright.errors import InputError
 from kernelwright.files import read_json
-from kernelwright.install.choices import Choice, is_for_another_torch
-from kernelwright.install.order import EVERY_PACKAGE, Order, Wanted
-from kernelwright.install.packages import packages_in
-from kernelwright.install.places import local_path
-from kernelwright.install.sources import without_login
-from kernelwright.install.target import TargetEnvironment
+from kernelwright.install.choices import Choice
+from kernelwright.install.sources.fetching import without_login
+from kernelwright.install.sources.order import EVERY_PACKAGE, Order, Wanted
+from kernelwright.install.sources.places import local_path
+from kernelwright.install.target.description import TargetEnvironment
+from kernelwright.install.target.packages import is_for_another_torch, packages_in
 from kernelwright.reporting import masked, say
 
 RECEIPT_NAME = "kernelwright-source.json"

@@ -15,6 +15,7 @@ from kernelwright.pipeline.workspace import Workspace
 from kernelwright.project.checkout.git import submodule_notes
 from kernelwright.project.checkout.snapshot import Snapshot
 from kernelwright.project.needed_settings import Setting
+from kernelwright.project.setup_script import read_setup_script
 from kernelwright.text import some_of
 from kernelwright.verify.inventory import has_kernels
 from kernelwright.wheel.contents import read_contents
@@ -85,7 +86,9 @@ def _explain(
         notes = submodule_notes(snapshot.project)
         advice = " ".join([f"If it only calls CUDA's libraries, {_WITHOUT_KERNELS}", *notes])
         cure = Setting("device-code", False, "The project has no kernels of its own.")
-        is_sure = has_binaries and not notes
+        # A script that looks for .cu files may be that of an incomplete sdist.
+        texts = read_setup_script(snapshot.project / "setup.py").texts
+        is_sure = has_binaries and not notes and not any(each.endswith(".cu") for each in texts)
         return NoKernelsError("the project has no .cu file.", advice, cure if is_sure else None)
     return NoKernelsError(
         "it is a pure Python package, with nothing to compile.",

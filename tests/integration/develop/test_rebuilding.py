@@ -248,12 +248,12 @@ def test_what_another_program_opens_or_asks_for_is_followed(user, project):
             module = Extension("opens._C", ["a.c"], define_macros=[("VALUE", value)])
             setup(name="opens", version="1", packages=["opens"], ext_modules=[module])
         """,
-        "generate": "for name in opens/table.p .knob ../shared/valu; do cat $name?; done\n"
+        "generate": "for name in opens/table.p .knob ../common/valu; do cat $name?; done\n"
         'cat ../../far/*.txt "$FARTHER/digit"; echo $LAST_DIGIT',
         "a.c": "int number(void) { return VALUE; }" + MODULE.replace("NAME", "_C"),
         "opens/__init__.py": "",
     }
-    read = ["opens/table.py", ".knobs", "../shared/value", "../../far/a.txt", "../../more/digit"]
+    read = ["opens/table.py", ".knobs", "../common/value", "../../far/a.txt", "../../more/digit"]
     root = project(files=files | dict.fromkeys(read, "1"), folder="top/opens")
     process.capture(["sh", "-c", "git init && git add ."], env={}, cwd=root.parent)
     user.install(root, FARTHER=root.parents[1] / "more", LAST_DIGIT=7)

@@ -44,6 +44,29 @@ def test_several_switches_are_ranked_with_what_each_adds(user, extension):
     assert "COLOUR" not in said
 
 
+@pytest.mark.parametrize(("pattern", "code"), [("*.c", None), ("*.cu", "no-kernels")])
+def test_host_code_alone_is_enough_unless_kernels_are_missed(user, project, pattern, code):
+    script = f"""
+        import glob, setuptools
+        library = setuptools.Extension("libhost", sorted({{"host.c", *glob.glob({pattern!r})}}))
+        setuptools.setup(name="host", version="1", py_modules=[], ext_modules=[library])
+    """
+    root = project(files={"setup.py": script, "host.c": "int value;"})
+    user.install(root, "--set=torch-abi=none", status=int(bool(code)), code=code)
+    assert user.packages == ([] if code else ["host==1"])
+
+
+def test_a_published_wheel_serves_where_a_build_has_no_kernels_either(
+    user, extension, publish, shelf, stand_in
+):
+    publish(extension("demo", steps="modules = []"))
+    stand_in.publish("simple", "demo", "1.0", {"demo/__init__.py": "value = 4"})
+    name = "demo-1.0-py3-none-any.whl"
+    (shelf / name).write_bytes(stand_in.files[f"/simple/{name}"])
+    assert "Compiling demo" in user.install("demo", "-f", shelf).stdout
+    assert user.value("demo") == 4
+
+
 def test_forgotten_standard_headers_are_included(user, extension):
     source = KERNEL.format("std::optional<int> unused;", "FLT_MAX > 1")
     user.install(extension("demo", files={"k.cu": source}))

@@ -20,7 +20,7 @@ from kernelwright.develop import editable
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError
 from kernelwright.extension import building
-from kernelwright.install.target import TargetEnvironment, cell_for
+from kernelwright.install.target.description import TargetEnvironment, cell_for
 from kernelwright.jit.arch_choice import lacking, usual_request
 from kernelwright.jit.build import warming
 from kernelwright.jit.declarations import kernels_of

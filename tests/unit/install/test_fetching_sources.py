@@ -14,7 +14,7 @@ from kernelwright.cli import main
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
 from kernelwright.files import write_atomically
-from kernelwright.install.sources import opened
+from kernelwright.install.sources.fetching import opened
 
 SCRIPT = "raise SystemExit(os.getenv('DEMO_FORCE_BUILD') == 'TRUE')"
 

@@ -7,7 +7,7 @@ import pytest
 
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError
-from kernelwright.install.order import Order, Wanted
+from kernelwright.install.sources.order import Order, Wanted
 from kernelwright.versions import Release
 
 HASH = "sha256:" + "ab" * 32

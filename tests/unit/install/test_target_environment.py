@@ -16,11 +16,12 @@ import pytest
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError, InputError, ProvisionError, ToolchainError
 from kernelwright.files import write_atomically
-from kernelwright.install.order import Order
-from kernelwright.install.packages import Delivery, Shipment, install_all, package_of
-from kernelwright.install.places import everywhere
-from kernelwright.install.staging import stage_in, swap, undo_unfinished
-from kernelwright.install.target import cell_for, find_target
+from kernelwright.install.sources.order import Order
+from kernelwright.install.sources.places import everywhere
+from kernelwright.install.target.description import cell_for, find_target
+from kernelwright.install.target.packages import package_of
+from kernelwright.install.target.shipment import Delivery, Shipment, install_all
+from kernelwright.install.target.staging import stage_in, swap, undo_unfinished
 from kernelwright.project.planning import Project
 from kernelwright.provision.python_packages import uv
 from kernelwright.reporting import reporting_to

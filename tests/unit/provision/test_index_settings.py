@@ -9,7 +9,7 @@ import pytest
 from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
 from kernelwright.files import write_atomically
-from kernelwright.install.sources import opened
+from kernelwright.install.sources.fetching import opened
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import user_access, with_pip_of

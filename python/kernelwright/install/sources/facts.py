@@ -15,9 +15,9 @@ from packaging.version import Version
 
 from kernelwright.config import read_toml
 from kernelwright.errors import InputError
-from kernelwright.install.known_names import where_it_lives
-from kernelwright.install.packages import UNKNOWN_VERSION, Package, package_of
-from kernelwright.install.sources import Source
+from kernelwright.install.sources.fetching import Source
+from kernelwright.install.sources.known_names import where_it_lives
+from kernelwright.install.target.packages import UNKNOWN_VERSION, Package, package_of
 from kernelwright.project.setup_script import read_setup_script
 
 #: A template of a source counts too, as in kernel.cu.in.

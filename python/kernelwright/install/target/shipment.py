@@ -8,7 +8,6 @@ import contextlib
 import copy
 import csv
 import glob
-import importlib.metadata
 import os
 import tempfile
 import zipfile
@@ -16,20 +15,25 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import parse_qs, urlsplit
 
-from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from kernelwright.cell import TorchSource
 from kernelwright.compat import applies
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
-from kernelwright.files import read_json, write_atomically, write_json
-from kernelwright.install.sources import without_login
-from kernelwright.install.staging import stage_in, swap
-from kernelwright.install.target import TargetEnvironment
+from kernelwright.files import write_atomically, write_json
+from kernelwright.install.target.description import TargetEnvironment
+from kernelwright.install.target.packages import (
+    STAND_IN,
+    UNKNOWN_VERSION,
+    Package,
+    is_from,
+    packages_in,
+    visible_packages,
+)
+from kernelwright.install.target.staging import stage_in, swap
 from kernelwright.matrix.torch_builds import with_index
 from kernelwright.ownership import files_in, remove_recognised
 from kernelwright.provision.python_packages import uv
@@ -37,45 +41,10 @@ from kernelwright.provision.python_packages.index_settings import Access, torch_
 from kernelwright.provision.python_packages.wheel_parts import locate
 from kernelwright.reporting import say
 
-#: Says where a package came from, unless that was an index. `pip freeze` shows it.
-ORIGIN_NAME = "direct_url.json"
-#: The version of a source that tells its own only when it is built.
-UNKNOWN_VERSION = Version("0+unknown")
-
 #: torch reaches these through extras of a metapackage, and loads exactly the versions it names.
 _METAPACKAGE = "cuda-toolkit"
 #: These refuse a torch for another CUDA, though their metadata admits it.
 BUILT_WITH_TORCH = ("torchvision", "torchaudio")
-#: Marks the metadata in the stage that only stands for an installed package.
-_STAND_IN = "STAND-IN"
-
-
-class Package(NamedTuple):
-    name: str
-    version: Version
-    requires: list[Requirement]
-    #: Its .dist-info or .egg-info.
-    info: Path | None = None
-
-    @property
-    def pin(self) -> str:
-        return f"{self.name}=={self.version}"
-
-    @property
-    def file_stem(self) -> str:
-        return f"{self.name.replace('-', '_')}-{self.version}"
-
-    def metadata_files(self) -> dict[str, str]:
-        """Return the files, by path, of a package that has these requirements and no content."""
-        lines = ["Metadata-Version: 2.1", f"Name: {self.name}", f"Version: {self.version}"]
-        lines += [f"Requires-Dist: {each}" for each in self.requires]
-        texts = {"METADATA": "\n".join(lines), "WHEEL": "Wheel-Version: 1.0", _STAND_IN: ""}
-        if self.info and (origin := self.info / ORIGIN_NAME).is_file():
-            texts[origin.name] = origin.read_text("utf-8")
-        folder = f"{self.file_stem}.dist-info"
-        files = {f"{folder}/{name}": text for name, text in texts.items()}
-        record = f"{folder}/RECORD"
-        return files | {record: "".join(f"{path},,\n" for path in [*files, record])}
 
 
 class Delivery(NamedTuple):
@@ -203,7 +172,7 @@ class _Install:
         places = {}
         for name in files_in(self._prefix):
             file, parts = self._prefix / name, name.split("/")
-            if name != ".lock" and not file.with_name(_STAND_IN).exists():
+            if name != ".lock" and not file.with_name(STAND_IN).exists():
                 is_in_site = len(parts) > 3 and parts[2] == self._site.name
                 root = self._target.site_dir if is_in_site else self._target.site_dir.parents[2]
                 places[root.joinpath(*parts[3 if is_in_site else 0 :])] = file
@@ -212,7 +181,7 @@ class _Install:
     def _staged(self, also: Collection[str] = ()) -> dict[str, Package]:
         """Return the real packages in the prefix, and `also` the stubs of these names."""
         found = [each for site in self._prefix.glob("lib*/*/*/") for each in packages_in(site)]
-        real = [each for each in found if each.info and not (each.info / _STAND_IN).exists()]
+        real = [each for each in found if each.info and not (each.info / STAND_IN).exists()]
         return {each.name: each for each in found if each in real or each.name in also}
 
     def _require_a_solution(self) -> None:
@@ -271,24 +240,6 @@ def _write_notes(info: Path, notes: Mapping[str, object]) -> None:
     write_atomically(info / "RECORD", "\n".join(lines) + "\n")
 
 
-def is_from(package: Package | None, url: str | None) -> bool:
-    """Whether an installed package came from this URL, and from the revision that it may name."""
-    origin = read_json(package.info / ORIGIN_NAME) if package and package.info else None
-    if not url or not isinstance(origin, dict):
-        return False
-    address, _, fragment = url.partition("#")
-    address, control = without_login(address), origin.get("vcs_info", {})
-    revision = urlsplit(address).path.partition("@")[2]
-    if control:
-        address = address.removeprefix("git+").removesuffix(f"@{revision}")
-        is_commit = len(revision) >= 7 and control.get("commit_id", "").startswith(revision)
-        if revision and not (is_commit or control.get("requested_revision") == revision):
-            return False
-    inner = parse_qs(fragment).get("subdirectory", [None])[0]
-    places = {each.rstrip("/").removesuffix(".git") for each in (address, origin.get("url", ""))}
-    return len(places) == 1 and origin.get("subdirectory") == inner
-
-
 def _most_that_fit(
     kept: list[str], wishes: list[str], fit: Callable[[list[str]], bool]
 ) -> list[str]:
@@ -299,36 +250,6 @@ def _most_that_fit(
         return kept
     middle = len(wishes) // 2
     return _most_that_fit(_most_that_fit(kept, wishes[:middle], fit), wishes[middle:], fit)
-
-
-def package_of(found: importlib.metadata.Distribution, info: Path | None = None) -> Package:
-    requires = []
-    for text in found.requires or ():
-        with contextlib.suppress(InvalidRequirement):
-            requires.append(Requirement(text))
-            requires[-1].name = canonicalize_name(requires[-1].name)
-    return Package(canonicalize_name(found.name), Version(found.version), requires, info)
-
-
-def packages_in(folder: Path) -> list[Package]:
-    """Return the packages in a folder, but for those whose metadata can't be read."""
-    packages = []
-    # An interrupted pip leaves the metadata of a package that is gone, with a tilde in its name.
-    for pattern in ("[!~]*.dist-info", "[!~]*.egg-info", "EGG-INFO"):
-        for info in sorted(folder.glob(pattern)):
-            with contextlib.suppress(AttributeError, KeyError, OSError, TypeError, ValueError):
-                packages.append(package_of(importlib.metadata.PathDistribution(info), info))
-    return packages
-
-
-def visible_packages(target: TargetEnvironment) -> dict[str, Package]:
-    """Return the package of each name that the target imports. A torch may have no metadata."""
-    packages: dict[str, Package] = {}
-    for folder in target.import_dirs:
-        for package in packages_in(folder):
-            packages.setdefault(package.name, package)
-    packages.setdefault("torch", Package("torch", Version(target.torch.version), []))
-    return packages
 
 
 def _holds(needed: Requirement, packages: dict[str, Package]) -> bool:

@@ -8,7 +8,7 @@ from kernelwright.builder.context import BuildContext, Compilers, Duties
 from kernelwright.builder.launcher_setup import launcher_settings
 from kernelwright.config import Config
 from kernelwright.environment import Environment
-from kernelwright.install.target import TargetEnvironment, cell_for
+from kernelwright.install.target.description import TargetEnvironment, cell_for
 from kernelwright.launcher.shims import write_shims
 from kernelwright.matrix.expansion import Binding
 from kernelwright.pipeline.tools import tools_for_target

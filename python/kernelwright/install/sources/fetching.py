@@ -16,8 +16,8 @@ from packaging.specifiers import SpecifierSet
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, CommandError, InputError, ProvisionError
 from kernelwright.files import sha256_of, write_atomically
-from kernelwright.install.known_names import where_it_lives
-from kernelwright.install.order import ARCHIVE, KINDS, Wanted
+from kernelwright.install.sources.known_names import where_it_lives
+from kernelwright.install.sources.order import ARCHIVE, KINDS, Wanted
 from kernelwright.project.checkout.git import git
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access, user_access

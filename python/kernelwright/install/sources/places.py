@@ -14,8 +14,8 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from kernelwright.environment import Environment
-from kernelwright.install.order import Order, Wanted
-from kernelwright.install.target import TargetEnvironment
+from kernelwright.install.sources.order import Order, Wanted
+from kernelwright.install.target.description import TargetEnvironment
 from kernelwright.pipeline.dist import MANIFEST_NAME, Dist
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access, user_access

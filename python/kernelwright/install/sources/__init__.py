@@ -1,0 +1,1 @@
+"""What is asked for, the places that offer it, and fetching it without running it."""
