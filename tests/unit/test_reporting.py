@@ -91,7 +91,7 @@ def test_the_name_in_a_lock_file_holds_no_credential(monkeypatch, word):
 
 def test_wrong_arguments_and_crashes_are_masked(monkeypatch, capsys):
     url = "https://me:SECRET@example.org/a"
-    for arguments in (["install", "a", url], [url], ["plan", f"--json={url}"]):
+    for arguments in (["build", "a", url], [url], ["plan", f"--json={url}"]):
         with pytest.raises(SystemExit):
             main(arguments)
     monkeypatch.setattr("kernelwright.cli.cache.show", lambda *_: int(url))

@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+from kernelwright.verify.judge import verify
+
 IMPORTS_BASE = "import base\nflags = [f'-DVALUE={base.value + 1}']"
 USES_VALUE = {"k.cu": '__global__ void k() {}\nextern "C" int value() { return VALUE; }'}
 
@@ -84,9 +86,7 @@ def test_a_kill_during_the_import_is_undone_by_the_next_command(
     assert user.files() == before
 
 
-def test_rebuild_takes_the_same_sources_and_settings_to_other_gpus(
-    user, extension, publish, shelf, cli
-):
+def test_rebuild_takes_the_same_sources_and_settings_to_other_gpus(user, extension, publish, shelf):
     steps = "flags = ['-DVALUE=' + os.environ['TILE']]"
     root = extension("tuned", steps=steps, files=USES_VALUE)
     commit(root)
@@ -104,8 +104,7 @@ def test_rebuild_takes_the_same_sources_and_settings_to_other_gpus(
     assert user.packages == ["edited==1.0", "listed==1.0", "tuned==1.0"]
     assert user.value("tuned") == 8
     libraries = [*user.site.glob("*/libk*.so"), *checkout.glob("edited/*.so")]
-    assert len(libraries) == 3
-    cli("verify", *libraries, "--gpu", "8.0")
+    assert [str(verify(each).archs) for each in libraries] == ["8.0"] * 3
 
 
 @pytest.mark.parametrize("name", ["unheard", "apex"])
