@@ -10,8 +10,7 @@ from kernelwright.errors import InputError
 from kernelwright.files import read_json
 from kernelwright.install.choices import Choice
 from kernelwright.install.sources.fetching import without_login
-from kernelwright.install.sources.order import EVERY_PACKAGE, Order, Wanted
-from kernelwright.install.sources.places import local_path
+from kernelwright.install.sources.order import EVERY_PACKAGE, Order, Wanted, local_path
 from kernelwright.install.target.description import TargetEnvironment
 from kernelwright.install.target.packages import is_for_another_torch, packages_in
 from kernelwright.reporting import masked, say

@@ -11,7 +11,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
 from kernelwright.files import replacing, sha256_of
 from kernelwright.install.choices import Choice
-from kernelwright.install.sources.places import local_path
+from kernelwright.install.sources.order import local_path
 from kernelwright.install.target.description import TargetEnvironment, find_target
 from kernelwright.install.target.packages import visible_packages
 from kernelwright.ownership import remove_if_empty, remove_listed

@@ -17,7 +17,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, CommandError, InputError, ProvisionError
 from kernelwright.files import sha256_of, write_atomically
 from kernelwright.install.sources.known_names import where_it_lives
-from kernelwright.install.sources.order import ARCHIVE, KINDS, Wanted
+from kernelwright.install.sources.order import ARCHIVE, KINDS, Wanted, local_path
 from kernelwright.project.checkout.git import git
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access, user_access
@@ -100,7 +100,7 @@ def fetch(wanted: Wanted, scratch: Path, python: Release, env: Environment) -> S
         parts = urllib.parse.urlsplit(address)
     except ValueError as error:
         raise InputError(f"{url} is not a URL: {error}.", KINDS, code="no-such-source") from None
-    path = Path(urllib.parse.unquote(parts.path, errors="surrogateescape"))
+    path = local_path(address) or Path(urllib.parse.unquote(parts.path))
     hashes = wanted.hashes or [f"sha256:{options[key]}" for key in options.keys() & {"sha256"}]
     origin: dict[str, Any] = {"url": without_login(address), "archive_info": {}}
     if inner.is_absolute() or ".." in inner.parts:

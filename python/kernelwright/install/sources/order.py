@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NoReturn
-from urllib.parse import parse_qs, quote
+from urllib.parse import parse_qs, quote, unquote_to_bytes, urlsplit
 
 from packaging.markers import InvalidMarker, Marker
 from packaging.requirements import InvalidRequirement, Requirement
@@ -169,6 +169,12 @@ class Order:
                     hashes=wanted.hashes or other.hashes,
                 )
         return wanted
+
+
+def local_path(url: str) -> Path | None:
+    """Return the path that a file: URL names, whatever the locale."""
+    parts = urlsplit(url)
+    return Path(os.fsdecode(unquote_to_bytes(parts.path))) if parts.scheme == "file" else None
 
 
 def _place_as_url(text: str, folder: Path) -> str:

@@ -5,7 +5,6 @@ import functools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -14,7 +13,7 @@ from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from kernelwright.environment import Environment
-from kernelwright.install.sources.order import Order, Wanted
+from kernelwright.install.sources.order import Order, Wanted, local_path
 from kernelwright.install.target.description import TargetEnvironment
 from kernelwright.pipeline.dist import MANIFEST_NAME, Dist
 from kernelwright.provision.python_packages import uv
@@ -84,11 +83,6 @@ def _entry_for(url: str, settings: dict[str, Any]) -> dict[str, Any]:
     kept = {key: own[0][key] for key in ("name", "authenticate") if own and key in own[0]}
     # A bucket answers 403 for a page that it lacks.
     return {**kept, "url": url, "ignore-error-codes": [403]}
-
-
-def local_path(url: str) -> Path | None:
-    parts = urlsplit(url)
-    return Path(unquote(parts.path, errors="surrogateescape")) if parts.scheme == "file" else None
 
 
 def _channels_with(name: str, index: str) -> list[str]:
