@@ -1,5 +1,6 @@
 """Environments that other tools own."""
 
+import functools
 import subprocess
 import sys
 
@@ -15,21 +16,23 @@ pytestmark = pytest.mark.slow
 def test_what_is_added_survives_uv_sync_and_uv_run(project, extension, cli, environment):
     table = f'name = "app"\nversion = "1"\nrequires-python = "=={sys.version.split()[0]}"'
     root = project(files={"pyproject.toml": f"[project]\n{table}\n"}, folder="app")
-    variables = {**environment.variables, "VIRTUAL_ENV": ""}
+    # nox points uv at the environment that runs the tests, and a sync would empty that.
+    own = {"UV_PROJECT_ENVIRONMENT": str(root / ".venv"), "UV_PYTHON": sys.executable}
+    variables, cli = environment.variables | own, functools.partial(cli, cwd=root, **own)
 
     def run_uv(*arguments):
         return subprocess.check_output([find_uv_bin(), *arguments], cwd=root, env=variables)
 
     add = ["add", extension("demo"), "--archs", "9.0"]
-    cli(*add, cwd=root, status=2, code="no-project")
-    run_uv("add", "--python", sys.executable, "torch==2.11.0")
+    cli(*add, status=2, code="no-project")
+    run_uv("add", "torch==2.11.0")
     settled = (root / "pyproject.toml").read_text()
     broken = extension("broken", files={"broken/__init__.py": "1 / 0"})
-    cli("add", broken, "--archs", "9.0", cwd=root, status=1, code="import-failed")
+    cli("add", broken, "--archs", "9.0", status=1, code="import-failed")
     assert (root / "pyproject.toml").read_text() == settled
 
-    cli(*add, cwd=root, VIRTUAL_ENV="")
-    for command in (["sync", "--locked"], ["venv", "--clear", "--python", sys.executable]):
+    cli(*add)
+    for command in (["sync", "--locked"], ["venv", "--clear"]):
         run_uv(*command)
         assert run_uv("run", "python", "-c", "import demo; print(demo.value)") == b"42\n"
     assert "demo==1.0" in uv.installed_packages([uv.site_dir(root / ".venv")])
