@@ -3,10 +3,13 @@
 import functools
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
+from kernelwright.environment import Environment
 from kernelwright.provision.conda import channel
 from kernelwright.provision.python_packages import uv
 
@@ -38,11 +41,19 @@ def test_what_is_added_survives_uv_sync_and_uv_run(project, extension, cli, envi
     assert "demo==1.0" in uv.installed_packages([uv.site_dir(root / ".venv")])
 
 
-def test_conda_forges_torch(project, cli, environment, tmp_path, monkeypatch):
+@pytest.fixture
+def conda_prefix(environment, tmp_path, monkeypatch):
+    """An environment with conda-forge's torch. Its 10 GB go again, with the downloads."""
     machine = [*channel._baseline_machine(), ("__cuda", "12.9", "0")]
     monkeypatch.setattr(channel, "_baseline_machine", lambda: machine)
-    prefix = tmp_path / "conda"
-    channel.install(["pytorch 2.10.0 cuda129*", "python=3.13"], prefix, environment)
+    with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
+        own = Environment(environment.variables | {"KERNELWRIGHT_HOME": f"{folder}/home"})
+        channel.install(["pytorch ==2.10.0 cuda129*", "python=3.13"], Path(folder, "env"), own)
+        yield Path(folder, "env")
+
+
+def test_conda_forges_torch(project, cli, conda_prefix):
+    prefix = conda_prefix
     cli("install", project("classic"), "--archs", "9.0", CONDA_PREFIX=prefix, VIRTUAL_ENV="")
     script = "import torch, classic_ops; print(torch.version.cuda, classic_ops.__file__)"
     said = subprocess.check_output([prefix / "bin/python", "-c", script], cwd="/", text=True)
