@@ -1,6 +1,7 @@
 import io
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -39,6 +40,19 @@ def test_plain_lines_count_sources_and_leave_reasons_to_the_log(tmp_path):
     build.compiled("/p/generated.cu", "cached")
     assert build.shown == ["[c] Compiled a.cu (1 of 3)", "[c] Reused generated.cu (2 of 3)"]
     assert "a.cu: trimmed (it is new)" in build.log.path.read_text()
+
+
+def test_the_estimate_follows_the_pace_of_what_was_really_compiled(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 1)
+    monkeypatch.setattr(status, "time", clock)
+    build = Build(tmp_path)
+    build.journal.add(Planned([f"/p/{number}.cu" for number in range(10)]))
+    build.compiled("/p/0.cu", "cached")
+    assert build.log.progress.estimate() == ""
+    # One source and half of the next took three minutes, and seven and a half are left.
+    clock.monotonic = lambda: 181
+    build.compiled("/p/1.cu")
+    assert build.log.progress.estimate() == "about 15 min left"
 
 
 def test_verbose_shows_the_reason(tmp_path):
