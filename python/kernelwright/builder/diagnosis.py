@@ -35,6 +35,7 @@ _MISSING_HEADER = re.compile(
     r"fatal error: (?!Python\.h|THC?/|nvToolsExt)(\S+): No such file"
     r'|cannot open source file "(\S+)"'
 )
+_MISSING_MODULE = r"No module named '(\w+)"
 #: As nvcc and then GCC say it. GCC's quotes depend on the locale.
 _UNKNOWN_NAME = re.compile(
     r'error: (?:identifier "(?P<plain>\w+)" is undefined'
@@ -126,7 +127,7 @@ _CURES = (
         "Split the source into smaller ones, or give the build more memory.",
     ),
     (
-        r"No module named '(\w+)",
+        _MISSING_MODULE,
         "setup.py imports {0}. List the package that provides it under `build-requires`.",
     ),
 )
@@ -171,6 +172,12 @@ def missing_header(text: str) -> str | None:
     """Return the name of the header that a compiler did not find."""
     found = _MISSING_HEADER.search(text)
     return (found[1] or found[2]) if found else None
+
+
+def missing_module(text: str) -> str | None:
+    """Return the top-level module that Python did not find, by its message."""
+    found = re.search(_MISSING_MODULE, text)
+    return found[1] if found else None
 
 
 def cure_for(text: str) -> str:

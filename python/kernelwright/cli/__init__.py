@@ -24,8 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace", line_buffering=True)
     words = list(sys.argv[1:] if arguments is None else arguments)
-    passes_on = words[:1] in (["test-gpu"], ["test-wheels"])
-    split = words.index("--") if passes_on and "--" in words else len(words)
+    runs_pytest = words[:1] in (["test-gpu"], ["test-wheels"])
+    split = words.index("--") if runs_pytest and "--" in words else len(words)
     options = parser().parse_args(words[:split])
     options.passed_on = words[split + 1 :]
     try:

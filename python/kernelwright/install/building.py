@@ -8,6 +8,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from kernelwright.builder.diagnosis import missing_module
 from kernelwright.config.loading import GivenSettings
 from kernelwright.config.model import OutsideSettings
 from kernelwright.data import table
@@ -15,7 +16,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import sha256_of
 from kernelwright.install.choices import Choice, Chooser
-from kernelwright.install.remedies import missing_module, with_needed_settings, with_remedy
+from kernelwright.install.remedies import with_needed_settings, with_remedy
 from kernelwright.install.sources.fetching import Source
 from kernelwright.install.sources.order import Wanted
 from kernelwright.install.target.description import TargetEnvironment, TargetRun, cell_for, dist_for

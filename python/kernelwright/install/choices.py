@@ -22,7 +22,6 @@ from kernelwright.install.target.packages import (
     Package,
     is_for_another_torch,
     is_from,
-    visible_packages,
 )
 from kernelwright.install.target.shipment import BUILT_WITH_TORCH
 from kernelwright.reporting import say
@@ -77,7 +76,7 @@ class Chooser:
     def __init__(self, order: Order, given: GivenSettings, judge: Judge, env: Environment) -> None:
         self._order, self._given, self._judge, self._env = order, given, judge, env
         self._target = judge.target
-        self._present = visible_packages(judge.target)
+        self._present = judge.present
         self.by_name: dict[str, Choice] = {}
 
     def choose(self, wanted: Wanted) -> Choice:
@@ -162,7 +161,7 @@ class Chooser:
         except InvalidWheelFilename as error:
             raise InputError(f"{error}.", KINDS, code="no-such-source") from None
         found = Found()
-        self._judge.consider(wanted, file, found, is_pointed_at=wanted.role == "named")
+        self._judge.consider(wanted, file, found)
         candidate = found.fitting or found.without_kernels
         if candidate is None:
             advice = f"To look for another wheel, or to compile it, name just {wanted.name}."
@@ -176,10 +175,10 @@ class Chooser:
         refusal = self._reason_to_compile(wanted)
         is_named, found = wanted.role == "named", Found()
         places = named_places(self._order, wanted.name, self._env)
-        self._judge.search(wanted, places, found, refusal, is_pointed_at=is_named)
+        self._judge.search(wanted, places, found, refusal)
         if not (found.fitting or found.sdist):
             own = [own_index(self._order, self._env)]
-            self._judge.search(wanted, own, found, refusal, is_pointed_at=is_named)
+            self._judge.search(wanted, own, found, refusal)
         if found.fitting:
             return self._taking(wanted, found.fitting, is_judged=True)
 

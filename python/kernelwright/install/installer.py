@@ -7,12 +7,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from kernelwright.builder.diagnosis import missing_module
 from kernelwright.environment import Environment
 from kernelwright.install.building import Builder, Options
 from kernelwright.install.choices import Choice, Chooser
 from kernelwright.install.prebuilt import SCRATCH, Judge
 from kernelwright.install.receipts import RECEIPT_NAME, receipt_of
-from kernelwright.install.remedies import missing_module
 from kernelwright.install.sources.order import Order, Wanted
 from kernelwright.install.sources.places import everywhere
 from kernelwright.install.target.description import TargetEnvironment

@@ -1,6 +1,5 @@
 """Find a published wheel that works here. Names only decide which wheel is judged first."""
 
-import contextlib
 import functools
 import heapq
 import itertools
@@ -14,7 +13,6 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.compat import applies, cuda_in_label, torches_required
 from kernelwright.devices import find_gpus
 from kernelwright.environment import Environment
@@ -24,6 +22,7 @@ from kernelwright.install.sources.places import File, Offer, offers
 from kernelwright.install.target.description import TargetEnvironment, capabilities_to_serve
 from kernelwright.install.target.packages import Package, packages_in, visible_packages
 from kernelwright.ownership import FolderKind, files_in, scratch_folder
+from kernelwright.pipeline.absent_kernels import may_have_kernels
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access
 from kernelwright.provision.torch.parts import TorchFinder
@@ -31,7 +30,6 @@ from kernelwright.record import RECORD_NAME, BuildRecord
 from kernelwright.reporting import say
 from kernelwright.verify import claims, linkage
 from kernelwright.verify.gpus import DriverLevel, Gpu
-from kernelwright.verify.inventory import has_kernels
 from kernelwright.verify.judge import is_library, verify
 from kernelwright.verify.report import Expectations
 from kernelwright.verify.trial_load import started_probe, trial_load
@@ -67,9 +65,7 @@ class Candidate(NamedTuple):
     def is_for_gpus(self) -> bool:
         if self.record:
             return self.record.backend != "cpu"
-        with contextlib.suppress(DamagedBinaryError):
-            return any(has_kernels(each.path) for each in self.binaries.binaries.values())
-        return True  # The checks will say what is wrong with it.
+        return any(may_have_kernels(each.path) for each in self.binaries.binaries.values())
 
     @property
     def ships_cuda_sources(self) -> bool:
@@ -101,15 +97,12 @@ class Judge:
     scratch: Path
     env: Environment
 
-    def search(
-        self,
-        wanted: Wanted,
-        places: Sequence[Access],
-        found: Found,
-        refusal: str,
-        *,
-        is_pointed_at: bool,
-    ) -> None:
+    @functools.cached_property
+    def present(self) -> dict[str, Package]:
+        """The packages that the environment has."""
+        return visible_packages(self.target)
+
+    def search(self, wanted: Wanted, places: Sequence[Access], found: Found, refusal: str) -> None:
         """Add to `found` what the places have, from the newest release down to one with an sdist.
 
         `refusal` is a reason to take no extension's wheel at all.
@@ -123,7 +116,7 @@ class Judge:
                 if is_long_shot:
                     say(f"Passed over {file.name}: it was not fetched, as so many have not fitted.")
                 elif not (refusal and found.passed_over):  # One showed that it is an extension.
-                    self.consider(wanted, file, found, refusal, is_pointed_at=is_pointed_at)
+                    self.consider(wanted, file, found, refusal)
                 if found.fitting:
                     return
             for offer in release:
@@ -134,12 +127,10 @@ class Judge:
             if found.without_kernels or any(offer.sdist for offer in release):
                 return
 
-    def consider(
-        self, wanted: Wanted, file: File, found: Found, refusal: str = "", *, is_pointed_at: bool
-    ) -> None:
+    def consider(self, wanted: Wanted, file: File, found: Found, refusal: str = "") -> None:
         """Fetch a wheel, and note in `found` what it is good for.
 
-        NVIDIA's libraries have kernels too, so those make an extension only if it `is_pointed_at`.
+        NVIDIA's libraries have kernels too, so those make an extension only of what the user named.
         """
         file = file._replace(hashes=wanted.hashes or file.hashes)
         try:
@@ -148,7 +139,7 @@ class Judge:
             found.unreadable += 1
             say(f"Passed over {file.name}: {' '.join(error.message.split())}")
             return
-        is_for_gpus = (candidate.uses_torch or is_pointed_at) and candidate.is_for_gpus
+        is_for_gpus = (candidate.uses_torch or wanted.role == "named") and candidate.is_for_gpus
         is_extension = candidate.uses_torch or is_for_gpus
         if is_extension and (reason := refusal or self._misfit(candidate, is_for_gpus)):
             say(f"Passed over {file.name}: {reason}")
@@ -213,9 +204,8 @@ class Judge:
                 # Classes change their layout between releases, and no symbol shows that.
                 return f"It calls torch's C++, and its version is not for torch {torch.release}."
             # A library that is absent now may come with a requirement. The last import will tell.
-            present = visible_packages(self.target)
             external = list(candidate.record.external_libraries if candidate.record else ())
-            external += ["*"] if any(each.name not in present for each in needs) else []
+            external += ["*"] if any(each.name not in self.present for each in needs) else []
             ready = probe if candidate.uses_torch else None
             loaded = trial_load(wheel, python, env, external=external, torch_probe=ready)
         failure = next((each for each in loaded if each.status == "failed"), None)

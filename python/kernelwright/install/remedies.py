@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kernelwright.builder.diagnosis import forgotten_header, missing_header
+from kernelwright.builder.diagnosis import forgotten_header, missing_header, missing_module
 from kernelwright.config import Config
 from kernelwright.config.loading import merged, settings_table
 from kernelwright.config.model import OutsideSettings
@@ -21,7 +21,6 @@ from kernelwright.provision.pins import UNLOCKED, subdir
 from kernelwright.reporting import say
 from kernelwright.versions import Release
 
-_MISSING_MODULE = re.compile(r"No module named '(\w+)")
 _LACKS_CMAKE = re.compile(
     r"cmake.{0,40}(?:not found|no such file|must be|is required|not installed|not available)"
     r"|(?:no such file|find|install|needs?|requires?).{0,40}cmake|CMake [\d.]+ or higher",
@@ -66,12 +65,6 @@ def with_remedy(project: Project, error: KernelwrightError, env: Environment) ->
         return None
     say(f"{setting.reason} Building again with: {setting.as_toml()}")
     return Project.at(project.root, outside)
-
-
-def missing_module(text: str) -> str | None:
-    """Return the top-level module that Python did not find, by its message."""
-    found = _MISSING_MODULE.search(text)
-    return found[1] if found else None
 
 
 def _remedy(error: KernelwrightError, config: Config, env: Environment) -> Setting | None:

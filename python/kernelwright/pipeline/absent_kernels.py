@@ -41,11 +41,11 @@ class NoKernelsError(WrongWheelError):
 def require_kernels(wheel: Path, space: Workspace, snapshot: Snapshot) -> None:
     """Raise unless the wheel has device code. The journal and the script show why not."""
     with read_contents(wheel) as contents:
+        binaries = [elf.path for elf in contents.binaries.values()]
         # The later checks say more about a damaged binary.
-        if contents.damaged or any(_has_kernels(elf.path) for elf in contents.binaries.values()):
+        if contents.damaged or any(map(may_have_kernels, binaries)):
             return
-        has_binaries = bool(contents.binaries)
-    raise _explain(wheel, has_binaries, space, snapshot)
+    raise _explain(wheel, bool(binaries), space, snapshot)
 
 
 def compiles_at_run_time(wheel: Path) -> bool:
@@ -61,7 +61,7 @@ def _explain(
     wheel: Path, has_binaries: bool, space: Workspace, snapshot: Snapshot
 ) -> NoKernelsError:
     libraries = [each for each in space.journal.events(Link) if _is_library(Path(each.copy))]
-    left_out = [each.name for each in libraries if _has_kernels(Path(each.copy))]
+    left_out = [each.name for each in libraries if may_have_kernels(Path(each.copy))]
     if left_out:
         return NoKernelsError(
             f"the build made {some_of(left_out)}, but did not package it.",
@@ -132,7 +132,8 @@ def _not_compiled(
     )
 
 
-def _has_kernels(binary: Path) -> bool:
+def may_have_kernels(binary: Path) -> bool:
+    """Whether a binary has kernels, or is too damaged to tell."""
     try:
         return has_kernels(binary)
     except DamagedBinaryError:

@@ -9,7 +9,6 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
@@ -17,7 +16,12 @@ from kernelwright.config import read_toml
 from kernelwright.errors import InputError
 from kernelwright.install.sources.fetching import Source
 from kernelwright.install.sources.known_names import where_it_lives
-from kernelwright.install.target.packages import UNKNOWN_VERSION, Package, package_of
+from kernelwright.install.target.packages import (
+    UNKNOWN_VERSION,
+    Package,
+    package_of,
+    requirements_among,
+)
 from kernelwright.project.setup_script import read_setup_script
 
 #: A template of a source counts too, as in kernel.cu.in.
@@ -89,13 +93,10 @@ def declared_package(source: Source) -> Package:
             pass
         case _:
             declared = dict(_constants_of_setup(source.folder))
-    version, requires = UNKNOWN_VERSION, []
+    version = UNKNOWN_VERSION
     with contextlib.suppress(ValueError):
         version = Version(str(declared.get("version")))
-    for text in declared.get("dependencies", ()):
-        with contextlib.suppress(InvalidRequirement):
-            requires.append(Requirement(str(text)))
-            requires[-1].name = canonicalize_name(requires[-1].name)
+    requires = requirements_among(map(str, declared.get("dependencies", ())))
     name = re.sub(r"[^\w.-]+", "-", str(declared.get("name", source.name)), flags=re.ASCII)
     return Package(canonicalize_name(name), version, requires)
 

@@ -87,16 +87,21 @@ def _entry_for(url: str, settings: dict[str, Any]) -> dict[str, Any]:
 
 def _channels_with(name: str, index: str) -> list[str]:
     """Return the channels that have this package, if `kernelwright index` wrote the index."""
+    root = index.rstrip("/")
+    return sorted({f"{root}/{channel}/" for own, channel in _catalogue_of(root) if own == name})
+
+
+@functools.cache
+def _catalogue_of(root: str) -> list[tuple[str, str]]:
+    """Return the name and the channel of each wheel. Another's index has no catalogue."""
     import requests
 
-    root = index.rstrip("/")
     with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
         if folder := local_path(root):
             catalogue = json.loads((folder / CATALOGUE_NAME).read_bytes())
         else:
             catalogue = requests.get(f"{root}/{CATALOGUE_NAME}", timeout=_TIMEOUT_SECONDS).json()
-        own = [it for it in catalogue["wheels"] if parse_wheel_filename(it["file"])[0] == name]
-        return sorted({f"{root}/{each['channel']}/" for each in own})
+        return [(parse_wheel_filename(it["file"])[0], it["channel"]) for it in catalogue["wheels"]]
     return []
 
 

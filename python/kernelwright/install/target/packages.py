@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
@@ -54,12 +55,18 @@ class Package(NamedTuple):
 
 
 def package_of(found: importlib.metadata.Distribution, info: Path | None = None) -> Package:
-    requires = []
-    for text in found.requires or ():
-        with contextlib.suppress(InvalidRequirement):
-            requires.append(Requirement(text))
-            requires[-1].name = canonicalize_name(requires[-1].name)
+    requires = requirements_among(found.requires or ())
     return Package(canonicalize_name(found.name), Version(found.version), requires, info)
+
+
+def requirements_among(texts: Iterable[str]) -> list[Requirement]:
+    """Return the requirements that can be parsed, with their names normalised."""
+    requirements = []
+    for text in texts:
+        with contextlib.suppress(InvalidRequirement):
+            requirements.append(Requirement(text))
+            requirements[-1].name = canonicalize_name(requirements[-1].name)
+    return requirements
 
 
 def packages_in(folder: Path) -> list[Package]:

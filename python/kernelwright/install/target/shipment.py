@@ -181,8 +181,11 @@ class _Install:
     def _staged(self, also: Collection[str] = ()) -> dict[str, Package]:
         """Return the real packages in the prefix, and `also` the stubs of these names."""
         found = [each for site in self._prefix.glob("lib*/*/*/") for each in packages_in(site)]
-        real = [each for each in found if each.info and not (each.info / STAND_IN).exists()]
-        return {each.name: each for each in found if each in real or each.name in also}
+        return {
+            each.name: each
+            for each in found
+            if each.name in also or (each.info and not (each.info / STAND_IN).exists())
+        }
 
     def _require_a_solution(self) -> None:
         """Raise an error that names the cause, unless replacing other packages than torch helps."""
