@@ -116,10 +116,12 @@ def measure(
     env: Variables,
     cwd: StrPath | None = None,
     is_hopeless: Callable[[], bool] | None = None,
+    stop: threading.Event | None = None,
 ) -> Measured:
     """Run a command, and note its time and the peak memory of its largest process.
 
     Until the command prints something, `is_hopeless` is asked every second whether to end it.
+    Setting `stop` ends it at any time.
     """
     started = time.monotonic()
     with _start(command, env, cwd) as child:
@@ -128,11 +130,23 @@ def measure(
             if is_hopeless():
                 os.kill(child.pid, signal.SIGTERM)
                 break
-        output = child.stdout.read()
+        output = _read_until(stop, child) if stop else child.stdout.read()
         _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
     seconds = time.monotonic() - started
     return Measured(child.returncode, _text(output), seconds, usage.ru_maxrss * 1024)
+
+
+def _read_until(stop: threading.Event, child: Popen[bytes]) -> bytes:
+    assert child.stdout is not None
+    chunks = []
+    while not stop.is_set():
+        if select.select([child.stdout], [], [], 0.1)[0]:
+            chunks.append(os.read(child.stdout.fileno(), 1 << 20))
+            if not chunks[-1]:
+                return b"".join(chunks)
+    os.kill(child.pid, signal.SIGKILL)
+    return b""
 
 
 def become(command: Command, *, env: Variables) -> NoReturn:

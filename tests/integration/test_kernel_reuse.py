@@ -10,7 +10,6 @@ import pytest
 from kernelwright.launcher.command_line import read_nvcc
 from kernelwright.launcher.events import Cubins, Unshared
 from kernelwright.launcher.gcc.preprocess import Trim
-from kernelwright.launcher.nvcc import kernel_reuse
 from kernelwright.launcher.nvcc.cuda_recipe import CudaRecipe
 from kernelwright.launcher.nvcc.kernel_reuse import KernelReuse
 from kernelwright.launcher.prefix_map import PrefixMap
@@ -155,21 +154,14 @@ def test_the_self_check_compiles_the_kernels_for_one_torch_only(launcher):
     assert not {"plain", "cicc", "ptxas"} & set(each.steps_run)
 
 
-def test_idle_cores_find_the_key_and_the_stubs_while_cicc_runs(launcher, monkeypatch):
-    monkeypatch.setattr(kernel_reuse, "_SECONDS_PER_TEXT_BYTE", 1e-9)
-    made = set()
-    for name in ("eager", "usual"):
-        each = launcher(name, cores=64, memory_bytes=1 << 40)
-        (each.project / "k.cu").write_text("__global__ void k(int* x) { *x = 1; }")
-        each.journal.start()
-        line = read_nvcc(["-c", f"{each.project}/k.cu", SM80, "-ccbin", each.settings.ccbin])
-        runner = Runner(each.settings, "k.cu", each.variables)
-        recipe = CudaRecipe(each.settings.nvcc, line, runner, PrefixMap(each.settings.roots))
-        made.add(recipe.make(Trim.NONE).object_code)
-        assert ("kernel key" in each.steps_run) == (name == "eager")
-        assert each.steps_run.count("compile") == 1
-        monkeypatch.setattr(kernel_reuse, "_SECONDS_PER_TEXT_BYTE", 1)
-    assert len(made) == 1
+def test_a_first_compile_does_not_pay_for_a_key(launcher):
+    each = launcher(front_end_share=0)
+    compile_version(each, above="#pragma diag_suppress 177")
+    assert "kernel key" not in each.steps_run
+    for version, keys in ((2, 2), (3, 1)):
+        compile_version(each, version=version, above="#pragma diag_suppress 177")
+        assert "cicc" not in each.steps_run
+        assert each.steps_run.count("kernel key") <= keys
 
 
 def test_a_small_file_does_not_pay_for_a_key(launcher):

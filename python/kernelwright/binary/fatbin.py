@@ -40,6 +40,8 @@ _TWO_NUMBERS = struct.Struct("<II")
 _MOST_IMAGES = 128  # in one fatbin
 _KINDS: dict[int, Kind] = {1: "ptx", 2: "sass", 8: "lto"}
 _INDEX, _CONCATENATED = 0x20, 0x100
+#: A kind of our own, for the job that `install --lazy` leaves in place of a source's kernels.
+DEFERRED = 0x4B57
 _COMPRESSIONS: dict[int, Compression] = {0x2000: "lz4", 0x8000: "zstd"}
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _IS_KERNEL = 0x10  # in a cubin symbol's st_other
@@ -142,6 +144,15 @@ class _Entry(NamedTuple):
         size = self.unpacked_bytes if self.packed_bytes else self.padded_bytes
         kind = _KINDS[self.kind]
         return Image(kind, arch, version, stored.compression, stored_bytes, size, offset, read)
+
+
+def deferred_fatbin(job: bytes) -> bytes:
+    """Return a fatbin whose one image is the job."""
+    padded = job + bytes(-len(job) % 8)
+    entry = _ENTRY.pack(DEFERRED, _ENTRY.size, len(padded), *[0] * 9)
+    return (
+        FATBIN_HEADER.pack(FATBIN_MAGIC, FATBIN_HEADER.size, len(entry + padded)) + entry + padded
+    )
 
 
 def read_fatbins(path: Path) -> Iterator[Fatbin]:

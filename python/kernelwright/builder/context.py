@@ -98,6 +98,7 @@ class Duties(NamedTuple):
     records_invocations: bool = False
     real_paths: bool = False
     line_info: bool = False
+    lazy_command: Sequence[str] = ()
 
 
 #: `build` makes a verified wheel for other machines, and `install` makes one for this machine.

@@ -1,6 +1,7 @@
 """The commands for a user's own environment: `install`, `add` and `run`."""
 
 import argparse
+import dataclasses
 import functools
 import signal
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from kernelwright.errors import InputError
 from kernelwright.reporting import reporting_to, to_stderr, to_stdout
 
 if TYPE_CHECKING:
+    from kernelwright.install.sources.order import Order
     from kernelwright.install.target.description import TargetEnvironment
 
 _SOURCE_HELP = "a requirement such as name==1.2, a folder, an sdist, a wheel or git+URL[@ref]"
@@ -46,6 +48,7 @@ def add_commands(commands: Commands) -> None:
             "--rebuild",
             "all that kernelwright installed there, again for the present torch and GPUs",
         ),
+        ("--lazy", "compile each source's kernels only when one of them is first called"),
         ("-e --editable", "build one folder in place, and again after each edit"),
         ("--debug", "with -e: add line information"),
     ):
@@ -55,7 +58,7 @@ def add_commands(commands: Commands) -> None:
     summary = "Install extensions in a uv project, and record them so that `uv sync` keeps them."
     parser = add_command(commands, "add", add, summary)
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help=_SOURCE_HELP)
-    parser.set_defaults(requirement=[], no_deps=False, rebuild=False)
+    parser.set_defaults(requirement=[], no_deps=False, rebuild=False, lazy=False)
     _add_ways(parser)
 
     summary = "Run a command with our toolkit, compiler and cache."
@@ -103,8 +106,10 @@ def install(options: argparse.Namespace, env: Environment) -> None:
     is_one_folder = len(options.sources) == 1 and not (options.requirement or options.rebuild)
     if options.debug and not options.editable:
         raise InputError("--debug is for an editable install.", "Add -e.")
-    if options.editable and (options.dry_run or not is_one_folder):
-        raise InputError("-e takes one folder, and no -r, --rebuild or --dry-run.")
+    if options.editable and (options.dry_run or options.lazy or not is_one_folder):
+        raise InputError("-e takes one folder, and no -r, --rebuild, --lazy or --dry-run.")
+    if options.lazy and options.plain:
+        raise InputError("--lazy works by the steps that --plain switches off.", "Keep one.")
     if not (options.sources or options.requirement or options.rebuild):
         raise InputError("Nothing was named.", "Give a SOURCE, -r FILE or --rebuild.")
     target = find_target(options.into, env)
@@ -154,6 +159,15 @@ def _prepared(
     return with_pip_of(target.prefix, with_switches(env, options.verbose, options.plain))
 
 
+def _empty_order(options: argparse.Namespace) -> "Order":
+    from kernelwright.install.sources.order import EVERY_PACKAGE, Order
+
+    order = Order(no_deps=options.no_deps, lazy=options.lazy)
+    order.add_places(options.index, options.find_links)
+    order.no_binary.update([EVERY_PACKAGE] * options.no_binary)
+    return order
+
+
 def _install_order(
     options: argparse.Namespace,
     target: "TargetEnvironment",
@@ -162,12 +176,11 @@ def _install_order(
 ) -> None:
     from kernelwright.install import installer, receipts
     from kernelwright.install.building import Options
-    from kernelwright.install.sources.order import EVERY_PACKAGE, Order, Wanted
+    from kernelwright.install.sources.order import Wanted
 
     given = read_outside(options.config, options.set)
-    order = Order([Wanted.read(text) for text in options.sources], no_deps=options.no_deps)
-    order.add_places(options.index, options.find_links)
-    order.no_binary.update([EVERY_PACKAGE] * options.no_binary)
+    order = _empty_order(options)
+    order.wanted += map(Wanted.read, options.sources)
     for file in options.requirement:
         order.add_file(file, target.release, env)
     for name, stored in receipts.add_installed(order, target).items() if options.rebuild else ():
@@ -198,9 +211,9 @@ def _install_editable(
         options.archs,
         given,
         env,
+        _empty_order(options),
         system=system,
         debug=options.debug,
-        no_deps=options.no_deps,
     )
     to_stdout(f"\nInstalled {checkout.resolve()} as editable. An import after an edit rebuilds it.")
 
@@ -217,7 +230,8 @@ def _rebuild_editables(
         )
         if not options.dry_run:
             own = Environment({**request.variables, **env.variables})
-            flags = {"system": request.system, "debug": request.debug, "no_deps": request.no_deps}
+            flags = {"system": request.system, "debug": request.debug}
+            order = dataclasses.replace(_empty_order(options), no_deps=request.no_deps)
             install_editable(
-                Path(request.project), target, options.archs, request.settings, own, **flags
+                Path(request.project), target, options.archs, request.settings, own, order, **flags
             )

@@ -63,12 +63,15 @@ def install_editable(
     archs: str | None,
     settings: Mapping[str, Any],
     env: Environment,
+    order: Order,
     *,
     system: bool,
     debug: bool,
-    no_deps: bool = False,
 ) -> None:
-    """Install the checkout in `source`, so that an import after an edit rebuilds it."""
+    """Install the checkout in `source`, so that an import after an edit rebuilds it.
+
+    `order` says how its requirements come.
+    """
     if not source.is_dir():
         advice = "Only a checkout can be installed with -e."
         raise InputError(f"{source} is not a folder.", advice, code="not-a-checkout")
@@ -79,7 +82,7 @@ def install_editable(
     cell = cell_for(target, project, archs, env, system=system)
     python = str(target.python)
     request = Request(str(project.root), python, str(cell.archs), system, debug, dict(settings))
-    request = request._replace(no_deps=no_deps)
+    request = request._replace(no_deps=order.no_deps)
     folder = folder_for(project.root, target.prefix, env)
     with locked(lock_of(folder)):
         EDITABLE_FOLDER.claim(folder)
@@ -90,10 +93,12 @@ def install_editable(
         write_json(folder / _INSTALLED_NAME, None)
         say(f"Building in {project.root}" + (f" for {cell.archs}" if cell.archs else ""))
         variables = {**env.variables, import_hook.REBUILDING: "1"}
-        build_with_script(request, folder, Environment(variables))
+        build_with_script(request, folder, Environment(variables), order)
 
 
-def build_with_script(request: Request, folder: Path, env: Environment) -> None:
+def build_with_script(
+    request: Request, folder: Path, env: Environment, order: Order | None = None
+) -> None:
     """Run the project's own build, install its wheel if that differs, and store the record."""
     root = Path(request.project)
     target = _without_checkout(find_target(Path(request.python), env), root)
@@ -128,7 +133,7 @@ def build_with_script(request: Request, folder: Path, env: Environment) -> None:
     wheel, private_name = _with_import_hook(built, root, names, record.binaries, folder, env)
     write_atomically(folder / import_hook.PACKAGES_NAME, " ".join([str(started_ns), *names]))
     if read_json(folder / _INSTALLED_NAME) != sha256_of(wheel):
-        order = Order(no_deps=request.no_deps)
+        order = order or Order(no_deps=request.no_deps)
         options = Options(request.archs or None, request.system)
         install_editable_wheel(wheel, root, order, target, options, with_pip_of(target.prefix, env))
     request._replace(private_file=str(target.site_dir / private_name)).write(folder)

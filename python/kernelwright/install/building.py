@@ -15,6 +15,7 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
 from kernelwright.files import sha256_of
+from kernelwright.install import lazy
 from kernelwright.install.choices import Choice, Chooser
 from kernelwright.install.remedies import with_needed_settings, with_remedy
 from kernelwright.install.sources.fetching import Source
@@ -56,6 +57,8 @@ class Builder:
     needs_lent_tools: bool = False
     #: Each build begins once, so that two which need each other end in an error.
     _begun: set[int] = field(default_factory=set)
+    #: The toolkit with which each was built.
+    _toolkits: dict[int, Path] = field(default_factory=dict)
 
     def build(self, choice: Choice) -> None:
         """Give a choice its wheel, if it has a source that was not compiled yet."""
@@ -69,8 +72,18 @@ class Builder:
                 raise
             say(f"{error}\nIts makers publish it without kernels too, so that wheel is taken.")
             choice.take(choice.published)
+            return
+        choice.is_lazy = self.chooser.order.lazy
+        if choice.is_lazy:
+            # It works on this machine alone, so nothing is left that could be published.
+            wheel = Path(shutil.move(wheel, tempfile.mkdtemp(dir=self.scratch)))
+        self.take_wheel(choice, wheel)
+        if choice.is_lazy:
+            assert choice.package and choice.package.info
+            info = self.target.site_dir / choice.package.info.name
+            lazy.keep_tools_for(info, self._toolkits[id(choice)], self.env)
+            say("Each source's kernels are compiled when one of them is first called.")
         else:
-            self.take_wheel(choice, wheel)
             say(f"Its wheel is kept at {wheel}")
 
     def take_wheel(self, choice: Choice, wheel: Path) -> None:
@@ -96,13 +109,23 @@ class Builder:
         dist = dist_for(source.name, target, env)
         if dist.folder.is_dir():
             dist.folder.touch()  # One that is long unused is pruned.
+        later = lazy.lazy_command(target, env) if self.chooser.order.lazy else []
         while True:
             cell = cell_for(target, project, options.archs, env, system=system)
             run = TargetRun(
-                project, dist, env, watch=options.watch, target=target, supplied=supplied
+                project,
+                dist,
+                env,
+                watch=options.watch,
+                advice_if_long="" if later else lazy.ADVICE,
+                target=target,
+                supplied=supplied,
+                lazy_command=later,
             )
             (outcome,) = run.build([cell])
             if outcome.entry:
+                if later:
+                    self._toolkits[id(choice)] = run.tools(cell).toolchain.toolkit.root
                 wheel = dist.folder / outcome.entry.path
                 self.needs_lent_tools |= not cell.archs and compiles_at_run_time(wheel)
                 return wheel

@@ -12,6 +12,7 @@ from kernelwright.compat import applies
 from kernelwright.config.loading import GivenSettings
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError, WrongWheelError
+from kernelwright.install.lazy import LAZY_NAME
 from kernelwright.install.prebuilt import Candidate, Found, Judge
 from kernelwright.install.sources import facts, fetching
 from kernelwright.install.sources.fetching import Source, without_login
@@ -48,6 +49,8 @@ class Choice:
     published: Candidate | None = None
     #: Whether the environment's own meets all that was asked of it so far.
     is_installed: bool = False
+    #: Whether its wheel leaves kernels to their first call.
+    is_lazy: bool = False
 
     @property
     def name(self) -> str:
@@ -74,17 +77,20 @@ class Chooser:
     """Makes the choice for each name once, and says what it is."""
 
     def __init__(self, order: Order, given: GivenSettings, judge: Judge, env: Environment) -> None:
-        self._order, self._given, self._judge, self._env = order, given, judge, env
+        self.order, self._given, self._judge, self._env = order, given, judge, env
         self._target = judge.target
         self._present = judge.present
         self.by_name: dict[str, Choice] = {}
+        #: Whether a package that was asked for is lazy so far. Its requirements are finished too.
+        self._finishes_lazy = False
 
     def choose(self, wanted: Wanted) -> Choice:
         if known := self.by_name.get(wanted.name):
             if not known.is_installed or self.is_met(wanted):
                 return known
             del self.by_name[wanted.name]
-        choice = self._decide(self._order.narrowed(wanted))
+        choice = self._decide(self.order.narrowed(wanted))
+        self._finishes_lazy |= wanted.role != "required" and self._is_lazy(choice.name)
         earlier = self.by_name.setdefault(choice.name, choice) if choice.name else choice
         if earlier is not choice and earlier.wanted.location != wanted.location:
             if earlier.wanted.location:
@@ -112,7 +118,7 @@ class Chooser:
             prepare(choice)
             for needed in choice.package.requires if choice.package else ():
                 is_needed = any(applies(needed, self._target.release, it) for it in ("", *extras))
-                if is_needed and not self._order.no_deps:
+                if is_needed and not self.order.no_deps:
                     wanted = Wanted.of(needed, "required")
                     queue.append((self.choose(wanted), wanted.extras))
         return list(reached.values())
@@ -129,7 +135,7 @@ class Chooser:
             return Choice(kept, is_installed=True)
         if not wanted.location:
             return Choice(wanted) if wanted.name in BUILT_WITH_TORCH else self._from_places(wanted)
-        file = File(wanted.location, wanted.hashes, everywhere(self._order, self._env))
+        file = File(wanted.location, wanted.hashes, everywhere(self.order, self._env))
         if file.name.endswith(".whl"):
             return self._from_wheel(wanted, file)
         source = fetching.fetch(wanted, self._new_folder(), self._target.release, self._env)
@@ -153,7 +159,14 @@ class Chooser:
             return False
         if is_for_another_torch(present, self._target.torch.version):
             return False
+        is_to_finish = wanted.role != "required" or self._finishes_lazy
+        if self._is_lazy(wanted.name) and is_to_finish and not self.order.lazy:
+            return False
         return not wanted.location or is_from(present, wanted.location)
+
+    def _is_lazy(self, name: str) -> bool:
+        present = self._present.get(name)
+        return bool(present and present.info and (present.info / LAZY_NAME).exists())
 
     def _from_wheel(self, wanted: Wanted, file: File) -> Choice:
         try:
@@ -174,10 +187,10 @@ class Chooser:
         """Look in the places that the order names, and then in the user's own index."""
         refusal = self._reason_to_compile(wanted)
         is_named, found = wanted.role == "named", Found()
-        places = named_places(self._order, wanted.name, self._env)
+        places = named_places(self.order, wanted.name, self._env)
         self._judge.search(wanted, places, found, refusal)
         if not (found.fitting or found.sdist):
-            own = [own_index(self._order, self._env)]
+            own = [own_index(self.order, self._env)]
             self._judge.search(wanted, own, found, refusal)
         if found.fitting:
             return self._taking(wanted, found.fitting, is_judged=True)
@@ -210,7 +223,7 @@ class Chooser:
         return facts.is_extension(source) or bool(self._reason_to_compile(wanted))
 
     def _reason_to_compile(self, wanted: Wanted) -> str:
-        if self._order.no_binary & {wanted.name, EVERY_PACKAGE}:
+        if self.order.no_binary & {wanted.name, EVERY_PACKAGE}:
             return "--no-binary was given."
         if self.settings_of(Choice(wanted)).keys() - _NOT_ABOUT_THE_WHEEL:
             return "Your settings for it need a build."
@@ -248,7 +261,7 @@ class Chooser:
         """Whether anything else under this name would be a mistake."""
         is_famous = not wanted.location and bool(where_it_lives(wanted.name))
         if wanted.role == "named":
-            return is_famous or len(self._order.wanted) == 1
+            return is_famous or len(self.order.wanted) == 1
         return is_famous and is_taken_by_another(wanted.name)
 
     def _from_source(self, wanted: Wanted, source: Source, *, is_extension: bool = False) -> Choice:

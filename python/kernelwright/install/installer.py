@@ -11,6 +11,7 @@ from kernelwright.builder.diagnosis import missing_module
 from kernelwright.environment import Environment
 from kernelwright.install.building import Builder, Options
 from kernelwright.install.choices import Choice, Chooser
+from kernelwright.install.lazy import LAZY_NAME
 from kernelwright.install.prebuilt import SCRATCH, Judge
 from kernelwright.install.receipts import RECEIPT_NAME, receipt_of
 from kernelwright.install.sources.order import Order, Wanted
@@ -119,6 +120,8 @@ class _Installer:
             settings = self.builder.chooser.settings_of(choice)
             settings |= {"system": True} if self.builder.options.system else {}
             notes[RECEIPT_NAME] = receipt_of(choice, self.order, settings)
+        if choice.is_lazy:
+            notes[LAZY_NAME] = {"format": 1}
         return Delivery(choice.package, choice.wheel.line if choice.wheel else "", notes)
 
     def _check(self, asked: list[Choice], reached: list[Choice], added: Collection[str]) -> None:

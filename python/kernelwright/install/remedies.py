@@ -72,8 +72,10 @@ def _remedy(error: KernelwrightError, config: Config, env: Environment) -> Setti
         return error.cure
     text = error.message
     if header := forgotten_header(text):
-        headers = list(dict.fromkeys([*config.include_first, header]))
-        return Setting("include-first", headers, f"A source uses <{header}> without including it.")
+        return _including(header, config, f"A source uses <{header}> without including it.")
+    for change in table("drift")["changes"]:
+        if "header" in change and re.search(change["sign"], text):
+            return _including(change["header"], config, change["change"])
     needs_cmake = error.code in ("script-failed", "configure-failed") and _LACKS_CMAKE.search(text)
     library = _header_library(text, config, env)
     package = package_with(missing_module(text) or ("cmake" if needs_cmake else ""))
@@ -81,6 +83,10 @@ def _remedy(error: KernelwrightError, config: Config, env: Environment) -> Setti
         packages = list(dict.fromkeys([*config.build_requires, package]))
         return Setting("build-requires", packages, f"The build needs {package}.")
     return library
+
+
+def _including(header: str, config: Config, reason: str) -> Setting:
+    return Setting("include-first", list(dict.fromkeys([*config.include_first, header])), reason)
 
 
 def _header_library(text: str, config: Config, env: Environment) -> Setting | None:

@@ -111,6 +111,15 @@ def with_cxx_std(line: CommandLine, settings: Settings, note: Note) -> CommandLi
     return line.without(["-std"]).plus([Argument("-std", wanted, (f"-std={wanted}",))])
 
 
+#: Headers of ours for `include-first`. This one lets AT_DISPATCH take `tensor.type()` again.
+_OWN_HEADERS = {
+    "kernelwright/tensor_type.h": """namespace detail {
+template <class Type>
+auto scalar_type(const Type& type) -> decltype(type.scalarType()) { return type.scalarType(); }
+}"""
+}
+
+
 def with_first_headers(line: CommandLine, settings: Settings, note: Note) -> CommandLine:
     """The command with the headers of `include-first`. Thrust's go to CUDA sources only."""
     if not settings.include_first:
@@ -118,7 +127,8 @@ def with_first_headers(line: CommandLine, settings: Settings, note: Note) -> Com
     text = ""
     for name in settings.include_first:
         condition = "__CUDACC__" if name.startswith(("thrust/", "cub/")) else "__cplusplus"
-        text += f"#ifdef {condition}\n#include <{name}>\n#endif\n"
+        content = _OWN_HEADERS.get(name, f"#include <{name}>")
+        text += f"#ifdef {condition}\n{content}\n#endif\n"
     header = Path(settings.folder, "first/include_first.h")
     files.write_if_changed(header, text)
     note(f"include-first: each source began with {', '.join(settings.include_first)}.")

@@ -64,9 +64,20 @@ class Budget(NamedTuple):
                     taken += 1
             yield taken
 
+    def room_for(self, bytes_per_core: int) -> int:
+        """Return how many cores nobody is using or waiting for, each with this much memory."""
+        if self._is_wanted():
+            return 0
+        held = self._held()
+        cores = self.total.cores - sum(each.cores for each in held)
+        memory = self.total.memory_bytes - sum(each.memory_bytes for each in held)
+        return max(0, min(cores, memory // max(bytes_per_core, 1)))
+
+    def _is_wanted(self) -> bool:
+        return any(_content_if_held(each) is not None for each in self.folder.glob("queue-*"))
+
     def _take_if_idle(self, claim: Claim) -> IO[bytes] | None:
-        is_wanted = any(_content_if_held(each) is not None for each in self.folder.glob("queue-*"))
-        return None if is_wanted else self._take(claim)
+        return None if self._is_wanted() else self._take(claim)
 
     def _wait_for_slot(self, claim: Claim) -> IO[bytes]:
         """Wait in this build's queue, of which only the head polls."""

@@ -113,6 +113,15 @@ class Cubins(NamedTuple):
     line_info_bytes: int
 
 
+class Shares(NamedTuple):
+    """Idle cores were offered a source's kernels. If it stayed one share, `why` tells why."""
+
+    source: str
+    arch: str
+    shares: int
+    why: str = ""
+
+
 class Unshared(NamedTuple):
     """Line information kept a source from reusing kernels that were already compiled."""
 

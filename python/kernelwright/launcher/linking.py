@@ -52,6 +52,11 @@ def link(program: list[str], line: CommandLine, runner: Runner) -> tuple[str, li
 def link_command(program: list[str], line: CommandLine, settings: Settings) -> list[str]:
     """Return the command with CUDA's stubs, and the C++ runtime that its manylinux tag allows."""
     command, link_flags = [*program, *line.words], settings.link_flags
+    if settings.lazy_command and not line.has("-r"):
+        from kernelwright.launcher.lazy.deferring import link_words
+
+        files = [Path(each) for each in line.inputs if each.endswith((".o", ".a"))]
+        command[len(program) : len(program)] = link_words([*files, *_archives(line)])
     if settings.cuda_home:
         # Given straight to the linker, the folder is searched after all of the compiler's.
         command += ["-Xlinker", f"-L{settings.cuda_home}/lib64/stubs"]

@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import json
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 #: Names the settings file of the cell in which a build runs.
@@ -66,6 +67,8 @@ class Settings(NamedTuple):
     records_invocations: bool = False
     #: Whether every compile gets line information for debuggers.
     line_info: bool = False
+    #: If there is one, kernels are compiled at their first call, by this command.
+    lazy_command: Sequence[str] = ()
     #: Whether setuptools adds -g. That is wasted on a wheel that will be stripped.
     debug_info: bool = True
     #: Where nvcc finds the headers that its own toolkit lacks.
@@ -79,6 +82,8 @@ class Settings(NamedTuple):
     #: Kernels get a key of their own if their PTX is at least this share of the text in size.
     #: Below that, cicc spends longer on reading the text than on the kernels.
     front_end_share: float = 0.1
+    #: Tests set into how many shares each source's kernels go. Otherwise their cost decides.
+    shares: int = 0
     fast: bool = True
     self_check: bool = False
     verbose: bool = False

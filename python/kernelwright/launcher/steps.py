@@ -43,7 +43,7 @@ _THREADS_NOTE = re.compile(rb"(?<= -split-compile )[2-9](?= )")
 
 
 class StepFailed(Exception):
-    """A program failed. `output` is empty if it never started, because another had failed."""
+    """A program failed. `output` is empty if it was ended, or never started, for another's sake."""
 
     def __init__(self, output: str) -> None:
         super().__init__(output)
@@ -71,6 +71,11 @@ class Step(NamedTuple):
         return digest("step", self.identity, *self.arguments, *files, *self.outputs)
 
     @property
+    def variables(self) -> process.Variables:
+        # GCC takes the folder that it names in debug information from PWD, if that leads here.
+        return {**self.env, "PWD": "/proc/self/cwd", "TMPDIR": "."}
+
+    @property
     def input_bytes(self) -> int:
         return max(map(len, self.inputs.values()), default=0)
 
@@ -91,6 +96,20 @@ class Step(NamedTuple):
         if f"{THREADS_OPTION}=1" in self.arguments:
             entry = {name: _THREADS_NOTE.sub(b"1", data, count=1) for name, data in entry.items()}
         return {**entry, MESSAGES: unlinked(messages).encode("utf-8", "surrogateescape")}
+
+
+class Control:
+    """Lets other threads follow one run of a step, and end it."""
+
+    def __init__(self, stop: threading.Event | None = None) -> None:
+        self.stop = stop or threading.Event()
+        #: When its program started and ended, and when it wrote each output.
+        self.started = self.ended = 0.0
+        self.written: dict[str, float] = {}
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.time()) - self.started if self.started else 0.0
 
 
 class Runner:
@@ -114,17 +133,42 @@ class Runner:
 
             self._sccache = Sccache(settings, self.journal, env)
 
-    def cached(self, step: Step) -> Entry:
-        """The step's outputs: from the cache, else from sccache, else from running it here."""
+    def cached(self, step: Step, make: Callable[[], Entry] | None = None) -> Entry:
+        """The step's outputs: from the cache, else from `make` or sccache, else by running it."""
         key = step.key
         with self.store.making(key):
             if entry := self.store.get(key):
                 self.record_reuse(step)
                 return entry
-            # GCC takes the folder that it names in debug information from PWD, if that leads here.
-            variables = {**step.env, "PWD": "/proc/self/cwd", "TMPDIR": "."}
-            entry = self._through_sccache(step, variables) or self._here(step, variables)
+            entry = make() if make else self._through_sccache(step) or self.here(step)
             self.store.put(key, entry)
+            return entry
+
+    def here(self, step: Step, control: Control | None = None) -> Entry:
+        """Run a step on this machine, without the cache."""
+        with self.scratch() as folder:
+            step.lay_out(folder)
+            command = [*step.program, *step.arguments]
+            assembles = step.name == "compile"
+            if assembles:
+                command.append(f"-Wa,--MD,{ASSEMBLER_INPUTS}")
+            try:
+                messages = self.run(
+                    step.name,
+                    step.arch,
+                    command,
+                    step.variables,
+                    cwd=folder,
+                    input_bytes=step.input_bytes,
+                    control=control,
+                )
+            except StepFailed as failure:
+                raise StepFailed(unlinked(failure.output)) from None
+            if assembles:
+                _refuse_embedded_files(folder)
+            entry = step.collect(folder, messages)
+            if control:
+                control.written = {name: (folder / name).stat().st_mtime for name in step.outputs}
             return entry
 
     def recall(self, key: str) -> Entry | None:
@@ -139,9 +183,9 @@ class Runner:
         self.store.put(key, entry)
         self._exchange(key, entry)
 
-    def has_idle_core(self) -> bool:
-        with self._budget.holding_idle(1, _BASE_BYTES) as idle:
-            return bool(idle)
+    def idle_cores(self, name: str, input_bytes: int) -> int:
+        """How many steps of this kind could start at once now."""
+        return self._budget.room_for(self._expected_peak(name, input_bytes))
 
     def record_reuse(self, step: Step) -> None:
         """Note in the journal that a step did not have to run."""
@@ -157,6 +201,7 @@ class Runner:
         cwd: Path | None = None,
         input_bytes: int | None = None,
         cores: int = 1,
+        control: Control | None = None,
     ) -> str:
         """Run a command within the budget, and return what it printed.
 
@@ -166,11 +211,13 @@ class Runner:
         if self.settings.verbose:
             to_stderr(process.show(command))
         claim = Claim(cores, cores * self._expected_peak(name, input_bytes))
-        done = self._measured(name, arch, command, env, cwd, claim)
+        done = self._measured(name, arch, command, env, cwd, claim, control=control)
         if _ran_out_of_memory(done):
             self.journal.add(events.Retry(self.source, name, arch))
             self._remember_peak(name, 2 * max(done.peak_bytes, claim.memory_bytes))
-            done = self._measured(name, arch, command, env, cwd, self._budget.total)
+            done = self._measured(
+                name, arch, command, env, cwd, self._budget.total, control=control
+            )
         if done.status:
             alone = f"{name} ran out of memory, even alone.\n" if _ran_out_of_memory(done) else ""
             raise StepFailed(done.output + alone)
@@ -191,25 +238,7 @@ class Runner:
         with tempfile.TemporaryDirectory(dir=self.journal.folder) as folder:
             yield Path(folder)
 
-    def _here(self, step: Step, env: process.Variables) -> Entry:
-        """Run a step on this machine."""
-        with self.scratch() as folder:
-            step.lay_out(folder)
-            command = [*step.program, *step.arguments]
-            assembles = step.name == "compile"
-            if assembles:
-                command.append(f"-Wa,--MD,{ASSEMBLER_INPUTS}")
-            try:
-                messages = self.run(
-                    step.name, step.arch, command, env, cwd=folder, input_bytes=step.input_bytes
-                )
-            except StepFailed as failure:
-                raise StepFailed(unlinked(failure.output)) from None
-            if assembles:
-                _refuse_embedded_files(folder)
-            return step.collect(folder, messages)
-
-    def _through_sccache(self, step: Step, env: process.Variables) -> Entry | None:
+    def _through_sccache(self, step: Step) -> Entry | None:
         """The step's outputs from sccache, or None if it has to run here.
 
         Whatever goes wrong out there only costs time.
@@ -219,7 +248,7 @@ class Runner:
             return None
         command = [self.settings.sccache, *step.program[-1:], *step.arguments]
         # Its own key leaves out parts of the toolchain, which ours covers.
-        variables = {**env, "SCCACHE_C_CUSTOM_CACHE_BUSTER": step.key}
+        variables = {**step.variables, "SCCACHE_C_CUSTOM_CACHE_BUSTER": step.key}
         variables["TMPDIR"] = str(private_temp_folder())
         claim = Claim(1, self._expected_peak(step.name, step.input_bytes))
         claim = Claim(0, 0) if self.settings.farm_cores else claim
@@ -250,21 +279,28 @@ class Runner:
         cwd: Path | None,
         claim: Claim,
         is_hopeless: Callable[[], bool] | None = None,
+        control: Control | None = None,
     ) -> process.Measured:
         """Wait until the claim fits the budget, run the command, and record its cost."""
         one_thread = f"{THREADS_OPTION}=1"
         # Half of the cores are left for the other archs, which tend to get here at the same time.
         most_threads = min(max(self.settings.cores // 2, 2), _MOST_THREADS)
         wanted = most_threads - 1 if one_thread in command and name == "ptxas" else 0
-        budget = self._budget
+        budget, stop = self._budget, control.stop if control else None
         with budget.holding(claim), budget.holding_idle(wanted, _BYTES_PER_THREAD) as idle:
-            if self.abandoned.is_set():
+            if self.abandoned.is_set() or (stop and stop.is_set()):
                 raise StepFailed("")
             threads = f"{THREADS_OPTION}={1 + idle}"
             command = [threads if word == one_thread else word for word in command]
             started = time.time()
-            done = process.measure(command, env=env, cwd=cwd, is_hopeless=is_hopeless)
+            if control:
+                control.started, control.ended = started, 0.0
+            done = process.measure(command, env=env, cwd=cwd, is_hopeless=is_hopeless, stop=stop)
             self._record(name, arch, started, done.peak_bytes)
+        if control:
+            control.ended = time.time()
+        if stop and stop.is_set() and done.status:
+            raise StepFailed("")
         return done
 
     def _record(self, name: str, arch: str, started: float, peak: int) -> None:

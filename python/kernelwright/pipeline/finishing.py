@@ -44,7 +44,7 @@ NOT_LOADED = Finding(
     "It was built from torch's headers, so there is no torch to load it under.",
     f"{FULL_TORCH}=1 installs one.",
 )
-_OWN_SUFFIXES = (".py", ".json", ".c", ".h")
+_OWN_SUFFIXES = (".py", ".json", ".c", ".cpp", ".h")
 
 
 @contextlib.contextmanager
@@ -210,6 +210,7 @@ def _stamp_and_verify(
     expect = Expectations(
         platform=settings.platform,
         max_bytes=settings.max_bytes,
+        is_lazy=bool(tools.duties.lazy_command),
         find_torches=TorchFinder([tools.torch], None, env),
     )
     report = verify(wheel, expect)

@@ -19,7 +19,7 @@ from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, InputError, KernelwrightError
 from kernelwright.files import write_json
 from kernelwright.launcher.cache.maintenance import prune_if_due, size_cap
-from kernelwright.launcher.events import Retry, Step
+from kernelwright.launcher.events import Retry, Shares, Step
 from kernelwright.pipeline.absent_kernels import require_kernels
 from kernelwright.pipeline.compiling import build_wheel, require_compiled_here
 from kernelwright.pipeline.dist import Dist, Entry
@@ -71,6 +71,8 @@ class Run:
     watch: Watch | None = None
     #: Whether the project is someone else's, so that advice names settings as --set options.
     advises_options: bool = False
+    #: What to say once a build looks as if it will take long.
+    advice_if_long: str = ""
 
     def build(self, cells: Sequence[Cell]) -> list[Outcome]:
         """Build the cells side by side, and return their outcomes in the same order."""
@@ -171,7 +173,7 @@ class Run:
         started = time.monotonic()
         verbose = bool(self.env.switch("KERNELWRIGHT_VERBOSE"))
         log = CellLog(cell.id, self.dist.log_of(cell.id), verbose, is_live=self.watch is not None)
-        log.advises_options = self.advises_options
+        log.advises_options, log.advice_if_long = self.advises_options, self.advice_if_long
         try:
             with (
                 reporting_to(log.say),
@@ -262,6 +264,10 @@ class Run:
         for retry in space.journal.events(Retry):
             step = f"{retry.step} {retry.arch} of {retry.source}"
             log.say(f"{step} ran out of memory, and was retried alone.")
+        for each in space.journal.events(Shares):
+            how = f"whole, as {each.why}" if each.why else f"in {each.shares} shares"
+            line = f"The kernels of {os.path.basename(each.source)} for {each.arch} came {how}."
+            (log.say if self.report else log.detail)(line)
         for hint in line_info_hints(space.journal):
             log.hint(hint)
         steps = space.journal.events(Step)

@@ -16,6 +16,8 @@ from kernelwright.text import with_set_options
 
 #: CI services end a job that is silent for some minutes, and people wonder sooner.
 QUIET_SECONDS = 60.0
+#: A build that still needs more than this counts as long.
+_LONG_SECONDS = 15 * 60
 _NINJA_STATUS = re.compile(r"\[(\d+)/(\d+)\] ")
 
 
@@ -88,6 +90,8 @@ class CellLog:
         self._show, self._verbose, self._is_live = reporting_here(say), verbose, is_live
         #: Whether what is said names settings as --set options.
         self.advises_options = False
+        #: This is said once, if the estimate is ever long.
+        self.advice_if_long = ""
         self._started = False
         self._last_shown = time.monotonic()
 
@@ -186,6 +190,9 @@ class SourceCounter:
         if progress.done or progress.total or not started.isdisjoint(self._own_files):
             progress.phase, self._began = self._phase, self._began or time.monotonic()
             progress.seconds_left = self._seconds_left(time.monotonic() - self._began)
+        if self._log.advice_if_long and (progress.seconds_left or 0) > _LONG_SECONDS:
+            self._log.say(self._log.advice_if_long)
+            self._log.advice_if_long = ""
 
     def _seconds_left(self, spent: float) -> float | None:
         """Extend the pace so far. The sources that are being compiled count as half done."""

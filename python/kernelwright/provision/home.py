@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
-from kernelwright.files import locked, try_lock
+from kernelwright.files import digest, link, locked, try_lock
 from kernelwright.ownership import FolderKind, ForeignFilesError, remove_recognised
 from kernelwright.reporting import say
 from kernelwright.text import size_text
@@ -129,6 +129,15 @@ def hold(folder: Path) -> None:
         os.utime(holds[folder])
 
 
+def keep_while(folder: Path, witness: Path) -> None:
+    """Keep an install from being removed for as long as the file `witness` exists."""
+    link(_witnesses_of(folder) / digest(str(witness))[:16], witness)
+
+
+def _witnesses_of(folder: Path) -> Path:
+    return Path(f"{folder}.needed-by")
+
+
 def keep_holds_after_exec() -> None:
     """Let the program that takes this process's place go on holding its installs."""
     for descriptor in _holds.get().values():
@@ -231,9 +240,9 @@ def _expected_size(folder: Path, home: Path) -> int:
 
 
 def _remove_install(folder: Path) -> bool:
-    """Remove an install unless somebody holds it. Nobody can take it up meanwhile."""
+    """Remove an install unless somebody holds or needs it. Nobody can take it up meanwhile."""
     with contextlib.suppress(OSError, ForeignFilesError), use_lock_of(folder).open("ab") as lock:
-        if try_lock(lock):
+        if try_lock(lock) and not any(map(Path.exists, _witnesses_of(folder).glob("*"))):
             # From here on it counts as unfinished, should the removal be interrupted.
             INSTALL.claim(folder)
             INSTALL.remove_inside(folder, folder / INSTALL_MARKER)

@@ -129,6 +129,12 @@ def check(
     return or_passed(findings, CHECK, said)
 
 
+def check_none_deferred(inventory: Inventory) -> list[Finding]:
+    message = "It is from `install --lazy`, so its kernels are not in it."
+    advice = "Build it without --lazy."
+    return [Finding(CHECK, "failed", message, advice, each) for each in sorted(inventory.deferred)]
+
+
 def check_reach(contents: Binaries, objects: Sequence[DeviceObject]) -> list[Finding]:
     wasted: dict[str, Counter[Target]] = defaultdict(Counter)
     reached: dict[tuple[str, tuple[Target, ...]], set[int]] = {}

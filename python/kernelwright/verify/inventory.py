@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.binary.elf import Elf, mangled_among
-from kernelwright.binary.fatbin import read_bundles, read_fatbins
+from kernelwright.binary.fatbin import DEFERRED, read_bundles, read_fatbins
 from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.verify.gpus import cuda_of_ptx, gfx_runs_on
 from kernelwright.verify.report import Sizes
@@ -105,6 +105,8 @@ class Inventory:
         self.damaged: dict[str, str] = {}
         #: By member, the kinds of device code whose kernels we can't see.
         self.unread: dict[str, set[str]] = {}
+        #: The members whose kernels `install --lazy` left for later.
+        self.deferred: set[str] = set()
         # As stored in the binaries. A kernel gets its share of each image that it is in.
         self._bytes_per_target: Counter[str] = Counter()
         self._bytes_per_kernel: Counter[str] = Counter()
@@ -131,6 +133,9 @@ class Inventory:
 
     def _parts(self, member: str, path: Path) -> Iterator[tuple[list[Image], bool]]:
         for fatbin in read_fatbins(path):
+            if DEFERRED in fatbin.unknown_kinds:
+                self.deferred.add(member)
+                continue
             unread = {f"the unknown kind {kind:#x}" for kind in fatbin.unknown_kinds}
             if {image.kind for image in fatbin.images} == {"lto"} and not fatbin.relocatable:
                 unread.add("the kind LTO alone")

@@ -89,6 +89,7 @@ def _judge(
     sizes = inventory.sizes(path)
     findings = (
         *_unread(contents),
+        *([] if expect.is_lazy else device_code.check_none_deferred(inventory)),
         *device_code.check(contents, own, request, inventory),
         *device_code.check_reach(contents, own),
         *about_gpus,

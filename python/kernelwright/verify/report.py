@@ -72,6 +72,8 @@ class Expectations:
     gpus: Sequence[Gpu] = ()
     driver: DriverLevel | None = None
     max_bytes: int | None = None
+    #: Whether kernels may be left to their first call, which only this machine could serve.
+    is_lazy: bool = False
     #: Called only for a wheel that uses torch.
     find_torches: FindTorches | None = None
 

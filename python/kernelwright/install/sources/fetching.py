@@ -105,7 +105,11 @@ def fetch(wanted: Wanted, scratch: Path, python: Release, env: Environment) -> S
     origin: dict[str, Any] = {"url": without_login(address), "archive_info": {}}
     if inner.is_absolute() or ".." in inner.parts:
         raise InputError(f"{inner} is no subdirectory of {address}.", code="no-such-source")
-    if parts.scheme.startswith("git+") or parts.scheme == "git":
+    is_repository = parts.scheme.startswith("git+") or parts.scheme == "git"
+    if hashes and (is_repository or (parts.scheme == "file" and path.is_dir())):
+        message = f"{without_login(address)} is no file, so its hash can't be checked."
+        raise InputError(message, "Name a commit instead, or an archive.", code="bad-requirement")
+    if is_repository:
         source = _cloned(parts, scratch, env)
         origin = dict(source.origin or {})
     elif parts.scheme == "file" and path.is_dir():

@@ -8,6 +8,7 @@ from kernelwright.data import table
 _ON_PYPI = {
     "unrelated": "On PyPI, that name belongs to another project. ",
     "outdated": "PyPI has only an old release of it. ",
+    "incomplete": "Its sdist on PyPI lacks sources. ",
 }
 
 

@@ -102,6 +102,8 @@ class Order:
     #: The names whose prebuilt wheels are not taken, or EVERY_PACKAGE.
     no_binary: set[str] = field(default_factory=set)
     no_deps: bool = False
+    #: Whether what is compiled leaves its kernels to their first call.
+    lazy: bool = False
     #: The settings and the variables of uv that stand for a file's other options.
     uv_settings: dict[str, object] = field(default_factory=dict)
     uv_variables: dict[str, str] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -45,6 +45,8 @@ class TargetRun(Run):
     advises_options: bool = True
     #: By name, the folders of packages that the build sees as if they were installed.
     supplied: Mapping[str, Path] = field(default_factory=dict)
+    #: With one, kernels are left for this command to compile at their first call.
+    lazy_command: Sequence[str] = ()
 
     def tools(self, cell: Cell, *, to_build: bool = False) -> Tools:
         project = project_of(cell, self.project)
@@ -53,7 +55,8 @@ class TargetRun(Run):
         lent = [each for each in self.supplied.values() if each not in self.target.import_dirs]
         import_dirs = tuple(dict.fromkeys([*lent, *self.target.import_dirs]))
         target = replace(self.target, import_dirs=import_dirs)
-        return tools_for_target(target, cell, requirements, self.env)
+        tools = tools_for_target(target, cell, requirements, self.env)
+        return tools._replace(duties=tools.duties._replace(lazy_command=self.lazy_command))
 
 
 def dist_for(name: str, target: TargetEnvironment, env: Environment) -> Dist:

@@ -5,12 +5,13 @@
 - At the end: fatbinary packs the archs, and the result is put into the host's object.
 """
 
+import contextlib
 import functools
 import os
 import queue
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from kernelwright import process
 from kernelwright.files import digest
@@ -21,9 +22,11 @@ from kernelwright.launcher.events import Cubins
 from kernelwright.launcher.gcc.host_recipe import Made, compile_step, refuse_odd_flags
 from kernelwright.launcher.gcc.host_warnings import may_fail_in_unused_code
 from kernelwright.launcher.gcc.preprocess import GccCall, Overlay, Preprocessor, Trim
+from kernelwright.launcher.lazy import deferring
+from kernelwright.launcher.lazy.job import Job
 from kernelwright.launcher.nvcc import nvcc_tools
 from kernelwright.launcher.nvcc.fatbin_section import line_info_bytes, with_fatbin
-from kernelwright.launcher.nvcc.kernel_reuse import KernelReuse
+from kernelwright.launcher.nvcc.kernel_reuse import KernelReuse, Kernels
 from kernelwright.launcher.nvcc.nvcc_tools import KEEP, NvccTools, arch_of, kept_input, value_of
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
 from kernelwright.launcher.steps import MESSAGES, Runner, Step, StepFailed
@@ -62,6 +65,8 @@ class CudaRecipe:
             + tools.flags,
             "option files": [digest(content) for content in tools.option_files.values()],
         }
+        if runner.settings.lazy_command:
+            self.description["way to compile later"] = list(runner.settings.lazy_command)
         toolkit = _toolkit_folders(listing.variables, runner.settings.cuda_home)
         self.preprocessor = Preprocessor(runner, names, self.gcc, self.env, toolkit)
         self.preprocessor.files_read.update(map(absolute, tools.option_files))
@@ -70,7 +75,16 @@ class CudaRecipe:
         self.trims = (Trim.NONE,) if may_fail_in_unused_code(words) else tuple(Trim)
 
     def make(self, trim: Trim) -> Made:
-        made = _Attempt(self, trim).run()
+        settings = self.runner.settings
+        try:
+            made = _Attempt(
+                self, trim, bool(settings.lazy_command) and not settings.self_check
+            ).run()
+        except deferring.MustCompileNow as reason:
+            made = _Attempt(self, trim, defers=False).run()
+            if str(reason):
+                name = os.path.basename(self.runner.source)
+                self.runner.journal.note(f"{name} was compiled at once, as {reason}.")
         return made._replace(messages=self._warnings + made.messages)
 
     @functools.cached_property
@@ -93,8 +107,10 @@ class _Attempt:
     the device code is put into its object at the end.
     """
 
-    def __init__(self, recipe: CudaRecipe, trim: Trim) -> None:
-        self._recipe, self._trim = recipe, trim
+    def __init__(self, recipe: CudaRecipe, trim: Trim, defers: bool) -> None:
+        """With `defers`, the kernels are left to their first call."""
+        self._recipe, self._trim, self._defers = recipe, trim, defers
+        self._device_texts: dict[str, bytes] = {}
         self._runner, self._listing, self._tools = recipe.runner, recipe.listing, recipe.tools
         #: What each step printed, under keys that sort into nvcc's own order.
         self._messages: dict[tuple[bool, str, str], str] = {}
@@ -128,6 +144,8 @@ class _Attempt:
             finally:
                 runner.abandoned.clear()
         fatbin = self._run(self._tools.fatbinary(self._images))[nvcc_tools.FATBIN]
+        if self._defers:
+            fatbin = deferring.with_job(fatbin, self._job())
         cubins = [image for name, image in self._images.items() if name.endswith(".cubin")]
         sizes = sum(map(len, cubins)), sum(map(line_info_bytes, cubins))
         runner.journal.add(Cubins(runner.source, *sizes))
@@ -136,22 +154,40 @@ class _Attempt:
         return Made(with_fatbin(self._host_object, fatbin), "".join([source.messages, *messages]))
 
     def _device_side(self, cicc: list[str], overlay: Overlay | None) -> None:
-        recipe, arch, ptx_name = self._recipe, arch_of(cicc), value_of(cicc, "-o")
+        recipe, arch = self._recipe, arch_of(cicc)
         text = recipe.preprocessor.run(recipe.preprocess_call(cicc), self._trim, arch, overlay).text
-        step = self._tools.cicc(cicc, text, self._variant)
-        has_debug_info = self._listing.host_compile.line.has_debug_info
-        offer_early = functools.partial(self._offer_stub, cicc, is_final=False)
-        reuse = KernelReuse(step, has_debug_info, recipe.preprocessor, self._runner, offer_early)
-        with reuse.kernels() as kernels:
+        with self._kernels(cicc, text) as kernels:
             self._messages[False, arch, "cicc"] = kernels.messages
-            self._images[ptx_name] = kernels.ptx
+            self._images[value_of(cicc, "-o")] = kernels.ptx
             self._offer_stub(cicc, kernels.stub, is_final=True)
             jobs: list[Callable[[], None]] = [
                 functools.partial(self._assemble, ptxas, kernels.ptx)
-                for ptxas in self._listing.ptxas
-                if kept_input(ptxas, ".ptx") == ptx_name
+                for ptxas in self._tools.assemblers_after(cicc)
             ]
             self._side_by_side([*jobs, kernels.remember], len(jobs) + 1)
+
+    @contextlib.contextmanager
+    def _kernels(self, cicc: list[str], text: bytes) -> Iterator[Kernels]:
+        step, preprocessor = self._tools.cicc(cicc, text, self._variant), self._recipe.preprocessor
+        if self._defers:
+            self._device_texts[arch_of(cicc)] = text
+            made = deferring.without_kernels(step, self._runner)
+            yield Kernels(made[nvcc_tools.PTX], made[nvcc_tools.STUB], "")
+            return
+        has_debug_info = self._listing.host_compile.line.has_debug_info
+        offer_early = functools.partial(self._offer_stub, cicc, is_final=False)
+        reuse = KernelReuse(step, has_debug_info, preprocessor, self._runner, offer_early)
+        with reuse.kernels() as kernels:
+            yield kernels
+
+    def _job(self) -> Job:
+        tools = self._tools.for_later()
+        passes = [
+            (cicc, tools.cicc(cicc, self._device_texts[arch_of(cicc)], self._variant))
+            for cicc in self._listing.cicc
+        ]
+        settings = self._runner.settings._replace(sccache="", farm_cores=None, verbose=False)
+        return Job(self._runner.source, settings, tools, passes)
 
     def _assemble(self, ptxas: list[str], ptx: bytes) -> None:
         made = self._run(self._tools.ptxas(ptxas, ptx))

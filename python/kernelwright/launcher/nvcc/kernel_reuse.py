@@ -3,17 +3,18 @@
 The compiler itself says whether the kernels are the same. With -lto, cicc stops before its costly
 passes and writes the device code as IR. That IR is the key under which the PTX is kept.
 
-Getting the key costs a run of cicc's front end, which is nearly all that a small source needs. So a
-source's first compile runs cicc at once, and notes under its "family" whether it was costly or
-cheap. Only a costly source gets a key. PTX is always made from the real text, so the choice never
-shows in the result.
+Getting the key costs a run of cicc's front end, which a source's first compile never pays. It notes
+under its "family" whether it was cheap or costly, and a costly one leaves its text and its result.
+The next version of that source then finds both keys. PTX is always made from the real text, so the
+choice never shows in the result.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
 import re
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -24,6 +25,8 @@ from kernelwright.launcher.events import Unshared
 from kernelwright.launcher.gcc.preprocess import Preprocessor, multiline_raw_strings
 from kernelwright.launcher.nvcc import key_text
 from kernelwright.launcher.nvcc.nvcc_tools import IR, MODULE_ID, PTX, STUB, TEXT
+from kernelwright.launcher.shares.modules import tidied
+from kernelwright.launcher.shares.race import as_whole, compile_kernels
 from kernelwright.launcher.steps import MESSAGES, Runner, Step, StepFailed
 
 #: These options only steer the front end, so whatever they change shows in the IR.
@@ -31,8 +34,7 @@ _FRONT_END_OPTION = re.compile(r"--c\+\+\d+$|--diag_|--no_warnings")
 #: With these, source positions are part of the device code.
 _RECORDS_POSITIONS = ("-generate-line-info", "-g", "--debug_mode")
 
-#: Several times what cicc's front end needs.
-_SECONDS_PER_TEXT_BYTE = 4e-6
+_KEY_STEP = "kernel key"
 
 _NAMED_FILE = re.compile(r'(?<![\w.])/[^\s():",]+')
 #: What two reports of one warning have in common, wherever the code stood.
@@ -61,6 +63,7 @@ class KernelReuse:
         """`on_early_stub` is given the likely stubs, if those are known before the PTX is."""
         self._on_early_stub = on_early_stub
         self._step, self._preprocessor, self._runner = step, preprocessor, runner
+        self._host_has_debug_info = host_has_debug_info
         self._has_line_info = any(word in _RECORDS_POSITIONS for word in step.arguments)
         self._keeps_positions = (
             self._has_line_info
@@ -86,7 +89,7 @@ class KernelReuse:
                 return
         key = self._key_and_warnings(history) if "costly" in history else None
         if key is None:
-            yield self._compile(None, may_try_key="costly" not in history)
+            yield self._compile(None)
             return
         with runner.store.making(key.name):
             kernels = self._reuse(key)
@@ -96,28 +99,49 @@ class KernelReuse:
                 return
         yield kernels
 
-    def _compile(self, key: _Key | None, may_try_key: bool = True) -> Kernels:
-        """Run cicc. If the key is not known yet, remembering the result finds it."""
-        with self._finding_key_meanwhile() if may_try_key else contextlib.nullcontext():
-            made = self._runner.cached(self._step)
+    def _compile(self, key: _Key | None) -> Kernels:
+        def on_early_stub(stub: bytes) -> None:
+            self._on_early_stub(self._stub_of({STUB: stub}))
 
-        def remember() -> None:
-            # The key costs one more run of the front end, which is most of a small file's time.
-            front_end_share = self._runner.settings.front_end_share
-            if len(made[PTX]) < len(self._step.inputs[TEXT]) * front_end_share:
-                self._runner.store.put(self._family, {"cheap": b""})
+        made = compile_kernels(self._step, self._runner, on_early_stub)
+        return self._as_kernels(made)._replace(remember=lambda: self._remember(made, key))
+
+    def _remember(self, made: Entry, key: _Key | None) -> None:
+        runner, step = self._runner, self._step
+        if len(made[PTX]) < len(step.inputs[TEXT]) * runner.settings.front_end_share:
+            runner.store.put(self._family, {"cheap": b""})
+            return
+        history = {"costly": self._own_code.encode()}
+        if made[MESSAGES] and not self._keeps_positions:
+            history["warns"] = b""
+        if key:
+            self._keep(made, key)
+        else:
+            how = json.dumps([step.arguments, self._host_has_debug_info, self._own_code])
+            history["unkeyed"] = digest("unkeyed", step.key).encode()
+            runner.keep(history["unkeyed"].decode(), {**made, **step.inputs, "how": how.encode()})
+        runner.keep(self._family, history)
+
+    def _keep(self, made: Entry, key: _Key) -> None:
+        if self._stands_for(key, made):
+            name = key.own_name if self._dialect.shows_in(made[PTX]) else key.name
+            self._runner.keep(name, {PTX: made[PTX], MESSAGES: made[MESSAGES]})
+            self._keep_messages(key, made[MESSAGES])
+
+    def _key_earlier_result(self, history: Entry) -> None:
+        """Find the key of the compile that did without one, and keep its PTX under that."""
+        runner, name = self._runner, history["unkeyed"].decode()
+        with runner.store.making(name):
+            if runner.store.has(digest("keyed", name)) or not (made := runner.recall(name)):
                 return
-            found = key or (self._key() if may_try_key else None)
-            if found and self._stands_for(found, made):
-                name = found.own_name if self._dialect.shows_in(made[PTX]) else found.name
-                self._runner.keep(name, {PTX: made[PTX], MESSAGES: made[MESSAGES]})
-                self._keep_messages(found, made[MESSAGES])
-                history = {"costly": self._own_code().encode()}
-                if made[MESSAGES] and not self._keeps_positions:
-                    history["warns"] = b""
-                self._runner.keep(self._family, history)
-
-        return self._as_kernels(made)._replace(remember=remember)
+            arguments, host_has_debug_info, own_code = json.loads(made["how"])
+            inputs = {each: made[each] for each in self._step.inputs}
+            step = self._step._replace(arguments=arguments, inputs=inputs)
+            earlier = KernelReuse(step, host_has_debug_info, self._preprocessor, runner)
+            earlier._own_code = own_code
+            if key := earlier._key():
+                earlier._keep(made, key)
+            runner.store.put(digest("keyed", name), {"done": b""})
 
     def _stands_for(self, key: _Key, made: Entry) -> bool:
         """Whether nothing that the key's text leaves out shows in the real text's result."""
@@ -125,34 +149,18 @@ class KernelReuse:
             return False
         return key_text.neutral_stub(key.made[STUB]) == key_text.neutral_stub(made[STUB])
 
-    @contextlib.contextmanager
-    def _finding_key_meanwhile(self) -> Iterator[None]:
-        """Once cicc has run for so long that the source must be costly, use an idle core."""
-        ended = threading.Event()
-        patience = _SECONDS_PER_TEXT_BYTE * len(self._step.inputs[TEXT])
-
-        def find_key() -> None:
-            while not ended.wait(patience):
-                if self._runner.has_idle_core():
-                    if key := self._key():
-                        self._on_early_stub(self._stub_of(key.made))
-                    return
-
-        finder = threading.Thread(target=find_key, daemon=True)
-        finder.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            finder.join()
-
     def _key_and_warnings(self, history: Entry) -> _Key | None:
         """The key. After an edit the warnings have new lines, which an idle core can find too."""
-        is_edited = history["costly"].decode() != self._own_code()
-        with ThreadPoolExecutor(1) as pool:
-            if "warns" in history and is_edited and self._runner.has_idle_core():
+        is_edited = history["costly"].decode() != self._own_code
+        idle = self._runner.idle_cores(_KEY_STEP, self._step.input_bytes)
+        with ThreadPoolExecutor(3) as pool:
+            key = pool.submit(self._key)
+            earlier = "unkeyed" in history and pool.submit(self._key_earlier_result, history)
+            if "warns" in history and is_edited and idle > 1 + bool(earlier):
                 pool.submit(self._ir_of, self._step.inputs[TEXT])  # The cache keeps the result.
-            return self._key()
+            if earlier:
+                earlier.result()
+            return key.result()
 
     def _reuse(self, key: _Key) -> Kernels | None:
         """The stored PTX for this key, with the stubs and warnings of the present text."""
@@ -166,11 +174,14 @@ class KernelReuse:
         return self._as_kernels({PTX: known[PTX], STUB: key.made[STUB], MESSAGES: messages})
 
     def _as_kernels(self, made: Entry) -> Kernels:
-        return Kernels(made[PTX], self._stub_of(made), made[MESSAGES].decode(errors="replace"))
+        ptx = tidied(made[PTX])  # So it is the same whether or not it was joined.
+        return Kernels(ptx, self._stub_of(made), made[MESSAGES].decode(errors="replace"))
 
     def _stub_of(self, made: Entry) -> bytes:
-        """The stubs, which must be the same whether they came from the real text or the key's."""
-        return made[STUB] if self._keeps_positions else key_text.neutral_stub(made[STUB])
+        """The stubs, which must be the same from the real text, a share's and the key's."""
+        if self._keeps_positions:
+            return key_text.with_fixed_handle(made[STUB])
+        return key_text.neutral_stub(made[STUB])
 
     def _key(self) -> _Key | None:
         """Ask cicc for the key. If that fails, the real compile will say what is wrong."""
@@ -187,10 +198,8 @@ class KernelReuse:
 
     def _ir_of(self, text: bytes) -> Entry | None:
         arguments = [IR if word == PTX else word for word in self._step.arguments]
-        inputs = {**self._step.inputs, TEXT: text}
-        step = self._step._replace(
-            name="kernel key", arguments=[*arguments, "-lto"], inputs=inputs, outputs=[IR, STUB]
-        )
+        whole = as_whole(self._step._replace(inputs={**self._step.inputs, TEXT: text}))
+        step = whole._replace(name=_KEY_STEP, arguments=[*arguments, "-lto"], outputs=[IR, STUB])
         try:
             return self._runner.cached(step)
         except StepFailed:
@@ -217,15 +226,16 @@ class KernelReuse:
             self._runner.store.put(self._messages_key(key), {MESSAGES: messages})
 
     def _messages_key(self, key: _Key) -> str:
-        return digest("warnings", key.made[MESSAGES], self._own_code())
+        return digest("warnings", key.made[MESSAGES], self._own_code)
 
+    @functools.cached_property
     def _own_code(self) -> str:
         """A digest of the user's files that this compile read."""
         return self._preprocessor.own_files_digest(self._step.inputs[TEXT])
 
     def _explain_miss(self, history: Entry) -> None:
         """Note a miss for which only the headers' line numbers can be to blame."""
-        if self._has_line_info and history["costly"].decode() == self._own_code():
+        if self._has_line_info and history["costly"].decode() == self._own_code:
             self._runner.journal.add(Unshared(self._runner.source))
 
 

@@ -110,8 +110,12 @@ def has_numbered_names(ptx: bytes) -> bool:
     return bool(_NUMBERED_NAME.search(ptx))
 
 
+def with_fixed_handle(stub: bytes) -> bytes:
+    """The stubs with a fixed name for their one parameter that is numbered through the source."""
+    handle = _HANDLE.search(stub)
+    return re.sub(rb"\b%s\b" % handle[1], b"__fatbin_handle", stub) if handle else stub
+
+
 def neutral_stub(stub: bytes) -> bytes:
-    """The stubs without their positions, and with a fixed name for their one numbered parameter."""
-    if handle := _HANDLE.search(stub):
-        stub = re.sub(rb"\b%s\b" % handle[1], b"__fatbin_handle", stub)
-    return re.sub(rb"\s*\n\s*", b"\n", _MARKER.sub(b"", stub))
+    """The stubs without their positions."""
+    return re.sub(rb"\s*\n\s*", b"\n", _MARKER.sub(b"", with_fixed_handle(stub)))

@@ -3,6 +3,7 @@
 Any line of the listing that is not recognised refuses all of it.
 """
 
+import copy
 import itertools
 import os
 import re
@@ -177,13 +178,34 @@ class NvccTools:
         calls = [listing.front_end, *listing.cicc, *listing.ptxas, listing.fatbinary]
         self.option_files = _read_option_files(calls, listing.ptxas)
         self._files = {words[0]: _program_files(words[0], env) for words in calls}
-        self._identities = {
-            program: digest(*(program_digest(file, store) for file in files))
-            for program, files in self._files.items()
-        }
+        self._identities = self._identify(store)
         self.programs = list(itertools.chain(*self._files.values()))
         self.identities = list(self._identities.values())
         self.flags = [names.fixed(word) for words in calls for word in words[1:]]
+
+    def for_later(self) -> "NvccTools":
+        """A copy that needs nothing of this build's folders, and holds none of its secrets."""
+        later = copy.copy(self)
+        later._files = {name: list(map(os.path.realpath, its)) for name, its in self._files.items()}
+        later._env = {
+            name: os.path.realpath(value) if os.path.isabs(value) and ":" not in value else value
+            for name, value in self._listing.variables.items()
+        }
+        later._listing = self._listing._replace(preprocess={})
+        return later
+
+    def require_unchanged(self, store: Store) -> None:
+        """Raise unless the programs are still the ones that were first found."""
+        for file in itertools.chain(*self._files.values()):
+            if not os.path.isfile(file):
+                raise CannotSplit(f"{file} is gone.")
+        if self._identify(store) != self._identities:
+            raise CannotSplit("The CUDA toolkit has been replaced by another.")
+
+    def assemblers_after(self, cicc: list[str]) -> list[list[str]]:
+        """The calls of ptxas that read what this call of cicc writes."""
+        ptx = value_of(cicc, "-o")
+        return [each for each in self._listing.ptxas if kept_input(each, ".ptx") == ptx]
 
     def cudafe(self, text: bytes, variant: list[str]) -> Step:
         """The step that splits the host code off, with a call to a stub for each launch."""
@@ -229,6 +251,12 @@ class NvccTools:
         options = [word for word in self._packing_options() if not word.startswith("--image")]
         arguments = [*options, f"--embedded-fatbin={FATBIN_SOURCE}"]
         return self._step(self._listing.fatbinary[0], "", arguments, {}, [FATBIN_SOURCE])
+
+    def _identify(self, store: Store) -> dict[str, str]:
+        return {
+            program: digest(*(program_digest(file, store) for file in files))
+            for program, files in self._files.items()
+        }
 
     def _packing_options(self) -> list[str]:
         outputs = ("--create=", "--embedded-fatbin=")
