@@ -1,11 +1,12 @@
 """A cell: everything that decides one wheel. Its names all derive from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from kernelwright.arch.sets import ArchSet
 from kernelwright.compat import cuda_label
+from kernelwright.platforms import Platform
 from kernelwright.versions import Release
 
 #: How a binary depends on torch: on one minor release, on the stable ABI, or not at all.
@@ -21,6 +22,7 @@ class TorchSource:
     version: str
     index: str | None = None
     wheel: Path | None = None
+    platform: Platform = field(default_factory=Platform.here)
 
     @property
     def release(self) -> Release:
@@ -45,6 +47,10 @@ class Cell:
     backend: Backend = "cuda"
 
     @property
+    def platform(self) -> Platform:
+        return self.torch.platform
+
+    @property
     def id(self) -> str:
         """The cell's name, such as cu130-torch2.11-py3.12-hopper. Collapsed axes are left out."""
         return "-".join(self.tags)
@@ -53,7 +59,7 @@ class Cell:
     def tags(self) -> list[str]:
         python = [] if self.any_python else [f"py{self.python}"]
         archs = [self.arch_name or self.archs.label] if self.archs else []
-        return [*self._binary_tags, *python, *archs]
+        return [*self._binary_tags, *python, *archs, *self.platform.tags]
 
     @property
     def label(self) -> str:

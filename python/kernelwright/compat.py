@@ -15,6 +15,7 @@ from packaging.version import InvalidVersion, Version
 from kernelwright.arch.lists import archs_of
 from kernelwright.arch.sets import ArchSet, Capability
 from kernelwright.errors import ConfigError
+from kernelwright.platforms import Platform
 from kernelwright.versions import Release, known_cudas
 
 # Matches the parts of a local version that name a platform, such as .cu128 or .cpu.torch2.11.
@@ -61,9 +62,14 @@ def is_torch(requirement: Requirement) -> bool:
     return canonicalize_name(requirement.name) == "torch"
 
 
-def applies(requirement: Requirement, python: Release | None = None, extra: str = "") -> bool:
-    """Whether a requirement's marker holds here, for the given Python or else the running one."""
-    values = {"extra": extra}
+def applies(
+    requirement: Requirement,
+    python: Release | None = None,
+    extra: str = "",
+    platform: Platform | None = None,
+) -> bool:
+    """Whether a requirement's marker holds for this Python and platform, by default our own."""
+    values = {"extra": extra, "platform_machine": str(platform or Platform.here())}
     if python:
         number = Release(*python)  # Markers have no "t" for a free-threaded Python.
         values |= {"python_version": str(number), "python_full_version": f"{number}.0"}

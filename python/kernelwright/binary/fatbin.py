@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
 from kernelwright.arch.sets import Arch, ArchSet
+from kernelwright.binary.fatbin_layout import FATBIN_HEADER, FATBIN_MAGIC, IMAGE_HEADER
 from kernelwright.binary.tables import (
     ELF64_LITTLE_ENDIAN,
     MAX_BLOCK_BYTES,
@@ -33,15 +34,10 @@ from kernelwright.versions import Release
 Kind = Literal["sass", "ptx", "lto"]
 
 FATBINS, _RELOCATABLE = ".nv_fatbin", "__nv_relfatbin"
-FATBIN_MAGIC = 0xBA55ED50
-FATBIN_HEADER = struct.Struct("<I2xHQ")
-_ENTRY = struct.Struct("<H2xIQIIHHIIIQ8xQ")
 _TWO_NUMBERS = struct.Struct("<II")
 _MOST_IMAGES = 128  # in one fatbin
 _KINDS: dict[int, Kind] = {1: "ptx", 2: "sass", 8: "lto"}
 _INDEX, _CONCATENATED = 0x20, 0x100
-#: A kind of our own, for the job that `install --lazy` leaves in place of a source's kernels.
-DEFERRED = 0x4B57
 _COMPRESSIONS: dict[int, Compression] = {0x2000: "lz4", 0x8000: "zstd"}
 _SUFFIXES = {0x100000: "a", 0x200000: "f"}
 _IS_KERNEL = 0x10  # in a cubin symbol's st_other
@@ -146,15 +142,6 @@ class _Entry(NamedTuple):
         return Image(kind, arch, version, stored.compression, stored_bytes, size, offset, read)
 
 
-def deferred_fatbin(job: bytes) -> bytes:
-    """Return a fatbin whose one image is the job."""
-    padded = job + bytes(-len(job) % 8)
-    entry = _ENTRY.pack(DEFERRED, _ENTRY.size, len(padded), *[0] * 9)
-    return (
-        FATBIN_HEADER.pack(FATBIN_MAGIC, FATBIN_HEADER.size, len(entry + padded)) + entry + padded
-    )
-
-
 def read_fatbins(path: Path) -> Iterator[Fatbin]:
     """Yield every fatbin in a library, program or object file. Only headers are read."""
     with path.open("rb") as file:
@@ -183,9 +170,13 @@ def _images(file: IO[bytes], path: Path, position: int, end: int) -> Iterator[Im
     for _ in range(_MOST_IMAGES):
         if position >= end:
             return
-        entry = _Entry(*_ENTRY.unpack(read_at(file, position, _ENTRY.size)))
+        entry = _Entry(*IMAGE_HEADER.unpack(read_at(file, position, IMAGE_HEADER.size)))
         start, padded = position + entry.content_at, entry.padded_bytes
-        if entry.content_at < _ENTRY.size or start + padded > end or entry.packed_bytes > padded:
+        if (
+            entry.content_at < IMAGE_HEADER.size
+            or start + padded > end
+            or entry.packed_bytes > padded
+        ):
             raise DamagedBinaryError(f"a fatbin has no valid image at byte {position}")
         read = functools.partial(_content, path, start, entry)
         if entry.kind == _CONCATENATED:
@@ -204,16 +195,16 @@ def _concatenated(
     def read_part(part: _Entry) -> bytes:
         return read_whole()[part.content_at : part.content_at + part.padded_bytes]
 
-    count, _ = _TWO_NUMBERS.unpack(read_at(file, at + _ENTRY.size, _TWO_NUMBERS.size))
-    position, end = at + _ENTRY.size + _TWO_NUMBERS.size, at + whole.content_at
+    count, _ = _TWO_NUMBERS.unpack(read_at(file, at + IMAGE_HEADER.size, _TWO_NUMBERS.size))
+    position, end = at + IMAGE_HEADER.size + _TWO_NUMBERS.size, at + whole.content_at
     covered = 0
     for _ in range(min(count, _MOST_IMAGES)):
-        part = _Entry(*_ENTRY.unpack(read_at(file, position, _ENTRY.size)))
+        part = _Entry(*IMAGE_HEADER.unpack(read_at(file, position, IMAGE_HEADER.size)))
         covered += part.padded_bytes
         share = whole.packed_bytes * part.padded_bytes // (whole.unpacked_bytes or 1)
         yield part.image(whole, share, end, functools.partial(read_part, part))
         # No field gives a header's length. It ends with its last text, a zero byte and padding.
-        length = max(_ENTRY.size - 1, part.name_at + part.name_bytes)
+        length = max(IMAGE_HEADER.size - 1, part.name_at + part.name_bytes)
         if part.options_at:
             options = read_at(file, position + part.options_at, _TWO_NUMBERS.size)
             length = max(length, sum(_TWO_NUMBERS.unpack(options)))

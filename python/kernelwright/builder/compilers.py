@@ -46,7 +46,7 @@ def cell_toolchain(
     if cell.system:
         toolkit = _installed_toolkit(torch, site_dirs, env, cell.cuda)
         return Toolchain(toolkit, find_host_compiler(env), ())
-    return provision_toolchain(cell.cuda, env, pins)
+    return provision_toolchain(cell.cuda, env, pins, cell.platform)
 
 
 def installed_compilers(

@@ -54,11 +54,17 @@ _SYSTEM_INCLUDES = ("/usr/include", "/usr/local/include", "/usr/local/cuda/inclu
 _CONTEXT_LINES = 6
 _BUILD_SYSTEM_LINES = 12
 _LONGEST_LINE = 400
+_FOREIGN_PROGRAM = r"Exec format error|cannot execute binary file"
 _CURES = (
     (
         r"(-m\w+=native) builds for",
         'Set drop-flags = ["{0}"], or name the oldest processor to serve, such as '
-        "-march=x86-64-v3.",
+        "-march=x86-64-v3 or -march=armv8.2-a.",
+    ),
+    (
+        _FOREIGN_PROGRAM,
+        "The build ran a program that is for another processor than this machine's. In a cell for "
+        "another platform, put $KERNELWRIGHT_EMULATOR before that command.",
     ),
     (
         r"Unsupported gpu architecture",
@@ -253,6 +259,7 @@ def script_error(lines: Sequence[str], project: str = "") -> BuildError:
         return error
     # Of a shim that itself fails, a build system says only that the compiler did.
     causes = re.findall(r"(?m)^kernelwright: error: (\[Errno .*)", output)[:1]
+    causes = causes or re.findall(f"(?m)^.*(?:{_FOREIGN_PROGRAM}).*", output)[:1]
     causes = causes or _PYTHON_ERROR.findall(output)
     cause = causes[-1] if causes else first_error(output)
     message = f"The project's build failed:\n{_shortened(cause, project)}"

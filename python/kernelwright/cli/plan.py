@@ -120,4 +120,5 @@ def _facts(cell: Cell) -> dict[str, str]:
         "python": str(cell.python),
         "archs": str(cell.archs),
         "label": cell.label,
+        "platform": str(cell.platform),
     }

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kernelwright.binary.fatbin import FATBIN_HEADER, FATBIN_MAGIC, FATBINS
+from kernelwright.binary.fatbin import FATBINS
+from kernelwright.binary.fatbin_layout import FATBIN_HEADER, FATBIN_MAGIC
 from kernelwright.binary.tables import (
     ELF64_LITTLE_ENDIAN,
     SECTION,

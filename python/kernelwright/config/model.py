@@ -20,6 +20,7 @@ from kernelwright.arch.request import ArchRequest, FindDevices
 from kernelwright.cell import Backend, TorchAbi
 from kernelwright.config import values
 from kernelwright.errors import ConfigError
+from kernelwright.platforms import Platform
 from kernelwright.versions import Release
 
 T = TypeVar("T")
@@ -74,6 +75,8 @@ class Selector(Target):
     python: Release | None = _key(values.python)
     #: An arch list, or the name of one.
     archs: str | None = _key(values.arch_text)
+    #: `x86_64` or `aarch64`.
+    platform: Platform | None = _key(values.platform)
 
 
 def _entries(model: type[Target], *, may_be_empty: bool = True) -> values.Reader[Any]:
@@ -244,6 +247,9 @@ class Config:
     targets: tuple[Target, ...] = _key(_entries(Target, may_be_empty=False), ())
     #: One arch list, or a table of named lists with a wheel for each. Default: `default`.
     archs: Mapping[str, str] = _key(_arch_sets, {})
+    #: The processors to [build for](../how-to/machines.md#build-for-arm): `x86_64`, `aarch64` or
+    #: both. Default: this machine's.
+    platform: tuple[Platform, ...] = _key(values.list_of(values.platform, may_be_empty=False), ())
     #: Which arch of each list also ships as PTX: `as-listed`, `highest`, `lowest` or `none`.
     ptx: PtxChoice = _key(values.one_of("as-listed", "highest", "lowest", "none"), "as-listed")
     #: Further cells. An axis that an entry leaves out is the matrix's own.

@@ -18,6 +18,7 @@ from kernelwright.gpu_testing.wheels import (
     find_wheels,
     host_misfit,
     machine_misfit,
+    platform_of,
     system_misfit,
     title_of,
 )
@@ -89,7 +90,8 @@ class WheelTests:
 
     def without_gpu(self) -> None:
         """Test each wheel without a GPU. Nothing is recorded, as this proves no kernel."""
-        verdicts = self._test_all(find_wheels(self.folder), host_misfit, None, "Without a GPU")
+        misfit_of = functools.partial(host_misfit, may_emulate=not self.system)
+        verdicts = self._test_all(find_wheels(self.folder), misfit_of, None, "Without a GPU")
         advice = "pytest's output is above."
         if any(verdict.counts.get("failed") for verdict in verdicts.values()):
             advice += " A test that needs a GPU is skipped if it has @pytest.mark.gpu."
@@ -171,7 +173,8 @@ class WheelTests:
         built_with = record.torch if cuda_in_label(record.torch) else record.torch.partition("+")[0]
         provisioned = provision_python_env(
             parse_python(record.python, wheel.path.name),
-            self._torch_sources.get(record.cell) or TorchSource(built_with),
+            self._torch_sources.get(record.cell)
+            or TorchSource(built_with, platform=platform_of(wheel)),
             Release.of(record.torch_cuda or record.cuda),
             ["pytest", *needs, *self.project.config.test_requires],
             self.env,

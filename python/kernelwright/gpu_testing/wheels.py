@@ -10,6 +10,7 @@ from kernelwright.combine.layout import build_for, read_layout
 from kernelwright.compat import applies, gpu_misfit, is_torch, torch_build_needed
 from kernelwright.devices import Device, Driver
 from kernelwright.errors import InputError
+from kernelwright.platforms import Platform, platform_in
 from kernelwright.record import BuildRecord
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
@@ -50,7 +51,11 @@ def title_of(wheel: Description) -> str:
     return wheel.path.name
 
 
-def host_misfit(wheel: Description) -> str | None:
+def platform_of(wheel: Description) -> Platform:
+    return platform_in(wheel.path.name) or Platform.here()
+
+
+def host_misfit(wheel: Description, *, may_emulate: bool = False) -> str | None:
     """Return why a wheel can't be tested here, whatever the GPU, or None if it can."""
     if wheel.record is None:
         return "it has no build record, so kernelwright did not build it"
@@ -59,7 +64,8 @@ def host_misfit(wheel: Description) -> str | None:
     if packages and all(each.endswith("_kernel_cache") for each in packages):
         return "it is a kernel-cache wheel, which has no tests of its own"
     platforms = {tag.platform for tag in wheel.tags}
-    if platforms.isdisjoint(["any", *tags.platform_tags()]):
+    is_emulated = may_emulate and not platform_of(wheel).is_here
+    if not is_emulated and platforms.isdisjoint(["any", *tags.platform_tags()]):
         return f"it is for {', '.join(sorted(platforms))}, which this machine is not"
     return None
 

@@ -14,10 +14,11 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, ProvisionError
 from kernelwright.pipeline.absent_kernels import NoKernelsError
+from kernelwright.platforms import Platform
 from kernelwright.project.needed_settings import Setting, needed_settings, package_with
 from kernelwright.project.planning import Project
 from kernelwright.provision.conda.channel import CondaInstall
-from kernelwright.provision.pins import UNLOCKED, subdir
+from kernelwright.provision.pins import UNLOCKED
 from kernelwright.reporting import say
 from kernelwright.versions import Release
 
@@ -113,7 +114,7 @@ def _header_library(text: str, config: Config, env: Environment) -> Setting | No
 def _provision(name: str, spec: str, env: Environment) -> Path:
     install = CondaInstall(
         Path("toolchains", f"headers-{name}"),
-        [subdir(), spec],
+        [Platform.here().conda_subdir, spec],
         f"{name} from conda-forge",
         "include",
         lambda fetch: {"": fetch([spec], "")},

@@ -15,6 +15,8 @@ CELL_VARIABLE = "KERNELWRIGHT_CELL_SETTINGS"
 INSIDE_NVCC = "KERNELWRIGHT_INSIDE_NVCC"
 #: Set by our own ninja graph, whose arch flags are already the right ones for each source.
 EXACT_ARCHS = "KERNELWRIGHT_EXACT_ARCHS"
+#: In a cell for another platform, names the program that runs what the build has compiled.
+EMULATOR_VARIABLE = "KERNELWRIGHT_EMULATOR"
 #: Matches the names of the variables that compilers, linkers and the launcher read by themselves.
 COMPILER_VARIABLES = (
     r"PATH|HOME|PWD|TMPDIR|LANG|LC_(ALL|CTYPE|MESSAGES)|SOURCE_DATE_EPOCH|CPATH|\w+_INCLUDE_PATH"

@@ -18,6 +18,7 @@ from kernelwright.config.model import UNNAMED, Override
 from kernelwright.config.values import LATEST, is_one_torch
 from kernelwright.errors import ArchError, ConfigError, did_you_mean
 from kernelwright.matrix.torch_builds import Pair, is_selected, misfit
+from kernelwright.platforms import Platform
 from kernelwright.versions import FreeThreaded, Release, known_cudas
 
 
@@ -48,16 +49,17 @@ class _Candidate(NamedTuple):
 
     def __str__(self) -> str:
         archs = self.archs.name or self.archs.text
-        return (
-            f"CUDA {self.pair.cuda}, torch {self.pair.torch.version}, Python {self.python}, {archs}"
-        )
+        cuda, torch = self.pair.cuda, self.pair.torch
+        facts = [f"CUDA {cuda}", f"torch {torch.version}", f"Python {self.python}", archs]
+        return ", ".join([*facts, *torch.platform.tags])
 
 
 @dataclass(frozen=True)
 class Axes:
-    pairs: Sequence[Pair]
-    #: Gives the pairs that an entry of the settings stands for.
-    pairs_of: Callable[[Target], list[Pair]]
+    platforms: Sequence[Platform]
+    #: These give the matrix's own pairs, and those that an entry of the settings stands for.
+    pairs_on: Callable[[Platform], list[Pair]]
+    pairs_of: Callable[[Target, Platform], list[Pair]]
     pythons: Sequence[Release]
     archs: Sequence[ArchRequest]
     include: Sequence[Selector] = ()
@@ -66,6 +68,10 @@ class Axes:
     backends: Sequence[Backend] = ("cuda",)
     #: In system mode, the archs that the installed nvcc lists.
     nvcc_archs: Collection[Arch] | None = None
+
+    @property
+    def pairs(self) -> list[Pair]:
+        return [pair for platform in self.platforms for pair in self.pairs_on(platform)]
 
 
 def configured_archs(config: Config, devices: FindDevices = tuple) -> list[ArchRequest]:
@@ -134,12 +140,8 @@ def _candidates(
         if not any(_matches(_Candidate(*each), selector, project) for selector in axes.exclude):
             yield _Candidate(*each)
     for index, extra in enumerate(axes.include):
-        own_target = Target(extra.cuda, extra.torch, extra.torch_index, extra.torch_wheel)
-        fitting = [pair for pair in axes.pairs if _matches_pair(pair, extra)]
-        # A range stands for all its releases, and not only for the matrix's.
-        is_range = extra.torch and not is_one_torch(extra.torch)
-        if is_range or extra.torch_index or extra.torch_wheel or not fitting:
-            fitting = axes.pairs_of(own_target)
+        platforms = [extra.platform] if extra.platform else axes.platforms
+        fitting = [pair for each in platforms for pair in _included_pairs(extra, each, axes)]
         origin = f"{config.origin}include[{index}].archs"
         for each in itertools.product(
             fitting,
@@ -147,6 +149,16 @@ def _candidates(
             [config.arch_request(extra.archs, origin, devices)] if extra.archs else axes.archs,
         ):
             yield _Candidate(*each)
+
+
+def _included_pairs(extra: Selector, platform: Platform, axes: Axes) -> list[Pair]:
+    fitting = [pair for pair in axes.pairs_on(platform) if _matches_pair(pair, extra)]
+    # A range stands for all its releases, and not only for the matrix's.
+    is_range = extra.torch and not is_one_torch(extra.torch)
+    if is_range or extra.torch_index or extra.torch_wheel or not fitting:
+        own_target = Target(extra.cuda, extra.torch, extra.torch_index, extra.torch_wheel)
+        return axes.pairs_of(own_target, platform)
+    return fitting
 
 
 def _check_selector(
@@ -176,7 +188,9 @@ def _values_to_select(axes: Axes, config: Config, selector: Selector) -> dict[st
     if isinstance(selector, Override):
         targets += [each for each in config.include if each.cuda or each.torch or each.torch_wheel]
     exact = [each for each in targets if each.torch is None or is_one_torch(each.torch)]
-    pairs = [*axes.pairs, *(pair for target in exact for pair in axes.pairs_of(target))]
+    pairs = axes.pairs
+    for target, platform in itertools.product(exact, {*axes.platforms, *config.platform}):
+        pairs += axes.pairs_of(target, platform)
     values = {
         "cuda": {str(pair.cuda) for pair in pairs},
         "torch-index": {target.torch_index for target in targets if target.torch_index},
@@ -224,6 +238,7 @@ def _matches(candidate: _Candidate, selector: Selector, project: Path) -> bool:
         _matches_pair(candidate.pair, selector)
         and selector.torch_index in (None, torch.index)
         and wheel in (None, torch.wheel)
+        and selector.platform in (None, torch.platform)
         and selector.python in (None, candidate.python)
         and selector.archs in (None, candidate.archs.name, candidate.archs.text)
     )

@@ -1,7 +1,6 @@
 """Which builds of torch exist, on which index, and for which toolkit and Python, by our tables."""
 
 import os
-import platform
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,14 +15,15 @@ from kernelwright.config.values import LATEST, NIGHTLY, is_one_torch
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError
+from kernelwright.platforms import Platform, platform_in
 from kernelwright.versions import FreeThreaded, Release, abi_tag, known_cudas, known_torches
 
 PYTORCH_INDEX = "https://download.pytorch.org/whl"
 MIRROR_VARIABLE = "KERNELWRIGHT_TORCH_INDEX"
 
 _RECENT_RELEASES = 4
-#: Before this release, PyPI's torch for aarch64 has no CUDA.
-_FIRST_AARCH64_CUDA_ON_PYPI = Release(2, 11)
+#: Before these releases, PyPI's torch for such a platform has no CUDA.
+_FIRST_CUDA_ON_PYPI = {"aarch64": Release(2, 11)}
 
 
 def known_versions() -> list[Version]:
@@ -58,24 +58,27 @@ def torches_to_start_with(admitted: SpecifierSet) -> str:
     return ",".join([f">={oldest}", *others]).replace("===", "==")
 
 
-def published_cudas(release: Release) -> tuple[Release, ...]:
-    """Return the CUDA versions for which PyTorch builds this release for this kind of machine."""
+def published_cudas(release: Release, platform: Platform) -> tuple[Release, ...]:
+    """Return the CUDA versions for which PyTorch builds this release."""
     facts = known_torches().get(release)
     if facts is None:
         return ()
-    return facts.aarch64_cudas if platform.machine() == "aarch64" else facts.cudas
+    return facts.aarch64_cudas if platform.machine == "aarch64" else facts.cudas
 
 
-def pypi_cuda(release: Release) -> Release | None:
+def has_cuda_on_pypi(release: Release, platform: Platform) -> bool:
+    return release >= _FIRST_CUDA_ON_PYPI.get(platform.machine, release)
+
+
+def pypi_cuda(release: Release, platform: Platform) -> Release | None:
     """Return the CUDA of this release's build on PyPI, if it is known to have one."""
     facts = known_torches().get(release)
-    lacks_cuda = platform.machine() == "aarch64" and release < _FIRST_AARCH64_CUDA_ON_PYPI
-    return facts.cuda if facts and not lacks_cuda else None
+    return facts.cuda if facts and has_cuda_on_pypi(release, platform) else None
 
 
-def usual_cuda(release: Release) -> Release | None:
-    """Return the CUDA that most users of this release have, on this kind of machine."""
-    facts, published = known_torches().get(release), published_cudas(release)
+def usual_cuda(release: Release, platform: Platform) -> Release | None:
+    """Return the CUDA that most users of this release have."""
+    facts, published = known_torches().get(release), published_cudas(release, platform)
     if facts is None:
         return None
     return facts.cuda if facts.cuda in published else published[0]
@@ -90,11 +93,11 @@ def pytorch_index(cuda: Release, env: Environment, *, nightly: bool = False) -> 
     return f"{root.rstrip('/')}{channel}/{cuda_label(cuda)}"
 
 
-def from_pytorch(version: str, cuda: Release, env: Environment) -> TorchSource:
-    """Return the build of this version for this CUDA that PyTorch's own index has."""
-    parsed = Version(version)
+def from_pytorch(torch: TorchSource, cuda: Release, env: Environment) -> TorchSource:
+    """Return the build of this torch for this CUDA that PyTorch's own index has."""
+    parsed = Version(torch.version)
     index = pytorch_index(cuda, env, nightly=parsed.is_devrelease)
-    return TorchSource(f"{parsed.public}+{cuda_label(cuda)}", index)
+    return TorchSource(f"{parsed.public}+{cuda_label(cuda)}", index, platform=torch.platform)
 
 
 def with_index(torch: TorchSource, env: Environment) -> TorchSource:
@@ -103,9 +106,9 @@ def with_index(torch: TorchSource, env: Environment) -> TorchSource:
     cuda = cuda_in_label(version.local or "")
     if torch.index or torch.wheel or cuda is None or version.local != cuda_label(cuda):
         return torch
-    if cuda == pypi_cuda(torch.release) and not version.is_prerelease:
-        return TorchSource(version.public)
-    return from_pytorch(torch.version, cuda, env)
+    if cuda == pypi_cuda(torch.release, torch.platform) and not version.is_prerelease:
+        return TorchSource(version.public, platform=torch.platform)
+    return from_pytorch(torch, cuda, env)
 
 
 DEFAULT_TARGET = Target(cuda=Release(13, 0))
@@ -124,11 +127,11 @@ class Pair(NamedTuple):
     pythons: frozenset[Release] = frozenset()
 
 
-def complete(target: Target, project: Path) -> Pair:
+def complete(target: Target, project: Path, platform: Platform | None = None) -> Pair:
     """Fill in what a target with one exact torch leaves out, from our tables alone."""
     wheel = project / os.path.expanduser(target.torch_wheel) if target.torch_wheel else None
     version = target.torch or (_version_of(wheel) if wheel else usual_torch(target.cuda))
-    torch = TorchSource(version, target.torch_index, wheel)
+    torch = TorchSource(version, target.torch_index, wheel, platform or Platform.here())
     cuda = target.cuda or _cuda_of(torch)
     if cuda is None:
         raise ConfigError(f"The CUDA version of torch {version} is not known.", "Name it as well.")
@@ -160,6 +163,8 @@ def misfit(pair: Pair, python: Release, stable_abi: Release | None) -> str | Non
         return f"torch {torch.release} does not exist for Python {python}."
     if torch.wheel and not _is_for(torch.wheel, python):
         return f"{torch.wheel.name} is not for Python {python}."
+    if torch.wheel and platform_in(torch.wheel.name) not in (None, torch.platform):
+        return f"{torch.wheel.name} is not for {torch.platform}."
     if stable_abi and torch.release < stable_abi:
         return f"The project targets the stable ABI of torch {stable_abi}, after {torch.release}."
     return None

@@ -125,7 +125,7 @@ def _recipe(run: Run, combination: Combination) -> str:
 def _load_under(run: Run, cell: Cell, wheel: Path) -> tuple[list[TorchChoice], list[Finding]]:
     """Load the wheel under a cell's torch. Return that torch's exports, and the findings."""
     tools = run.tools(cell, to_build=True)
-    torch = TorchFinder([tools.torch], None, run.env)(SpecifierSet(), None)
+    torch = TorchFinder([tools.torch], None, run.env)(SpecifierSet(), None, cell.platform)
     if tools.python.has_only_headers:
         return torch, [NOT_LOADED]
     # A cell for the CPU is built against a torch that has CUDA.

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import platform
 import shutil
 import threading
 from collections.abc import Iterator
@@ -13,7 +12,6 @@ from typing import NamedTuple
 import kernelwright
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell
-from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import KernelwrightError, WrongWheelError
 from kernelwright.files import digest, write_atomically
@@ -102,7 +100,7 @@ def finish(
         settings = _Settings(
             record,
             Guarding(config.guard, others, config.index_url),
-            platform=None if cell.system else _manylinux_tag(),
+            platform=None if cell.system else cell.platform.wheel_tag,
             offered=libraries_of_requirements(contents, tools.python.site_dirs, cell.python),
             overrides_pin=config.torch_pin == "override",
             max_bytes=config.max_wheel_size,
@@ -226,10 +224,6 @@ def _stamp_and_verify(
     return {"wheel": wheel.read_bytes(), "outcome": json.dumps(outcome).encode()}
 
 
-def _manylinux_tag() -> str:
-    return f"manylinux_{table('pins')['glibc'].replace('.', '_')}_{platform.machine()}"
-
-
 def _library_folders(space: Workspace, tools: Tools) -> list[Path]:
     """Return the folders in which the linker found libraries, and then the toolchain's own."""
     named = [Path(each) for event in space.journal.events(Link) for each in event.folders]
@@ -306,6 +300,7 @@ def _other_builds(
         )
         for each in cells
         if each.label != cell.label and (each.any_python or each.python == cell.python)
+        if each.platform == cell.platform
     ]
 
 

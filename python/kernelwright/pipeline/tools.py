@@ -23,9 +23,11 @@ from kernelwright.provision.torch.full_install import check_cuda
 from kernelwright.toolchain.python import Python
 from kernelwright.toolchain.toolkit import arch_support
 from kernelwright.toolchain.torch import TorchInstall
+from kernelwright.versions import Release
 
 #: torch's headers include those of these libraries, which our toolkits leave to NVIDIA's wheels.
-_CUDA_LIBRARIES = "cuda-toolkit[cublas,cufft,curand,cusolver,cusparse,nvrtc]"
+_CUDA_LIBRARIES = "cublas,cufft,curand,cusolver,cusparse,nvrtc"
+_FIRST_WITH_NVIDIAS_WHEELS = {"aarch64": Release(2, 9)}
 
 
 class Tools(NamedTuple):
@@ -61,10 +63,18 @@ def tools_for(
             arch_support(toolchain.toolkit, env).require(cell.archs, f"The archs of {cell.id}")
         only_headers = project and headers_suffice(project.root, cell, env, pins)
         stubs_by = toolchain.host if only_headers else None
+        requirements = [*requirements, *beside_torch(cell)]
         python = provision_python_env(
             cell.python, cell.torch, cell.cuda, requirements, env, pins, stubs_by=stubs_by
         )
     return Tools(toolchain, python, provision_wheel_tools(env, pins))
+
+
+def beside_torch(cell: Cell) -> list[str]:
+    """Return NVIDIA's wheels, if the cell's torch is one that holds their libraries alone."""
+    if cell.torch.release >= _FIRST_WITH_NVIDIAS_WHEELS.get(str(cell.platform), cell.torch.release):
+        return []
+    return [f"cuda-toolkit[cudart,{_CUDA_LIBRARIES}]=={cell.cuda}.*"]
 
 
 def tools_for_target(
@@ -76,7 +86,7 @@ def tools_for_target(
         check_cuda(target.torch, cell.cuda)
         # A torch from conda, or one built from source, came without NVIDIA's wheels.
         if not any(any(each.glob("nvidia/*/include/cusparse.h")) for each in target.import_dirs):
-            requirements = [*requirements, f"{_CUDA_LIBRARIES}=={cell.cuda}.*"]
+            requirements = [*requirements, f"cuda-toolkit[{_CUDA_LIBRARIES}]=={cell.cuda}.*"]
     toolchain = cell_toolchain(cell, target.torch, target.import_dirs, env, UNLOCKED)
     python = python_env_around(target, requirements, env, system=cell.system)
     return Tools(toolchain, python, provision_wheel_tools(env, UNLOCKED), TO_INSTALL)

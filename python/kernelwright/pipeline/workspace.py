@@ -39,10 +39,12 @@ from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.settings import CELL_VARIABLE, Settings
 from kernelwright.launcher.shims import SETTINGS_NAME, bypassing_caches, write_shims
 from kernelwright.ownership import CELL_FOLDER
+from kernelwright.pipeline.crossing import prepare_crossing
 from kernelwright.pipeline.tools import Tools
 from kernelwright.project.build_backend import call_hook
 from kernelwright.project.checkout.patches import apply_patches
 from kernelwright.project.checkout.snapshot import Snapshot
+from kernelwright.provision.conda.interpreter import emulator_of
 from kernelwright.reporting import say
 from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
@@ -196,6 +198,8 @@ def prepare_workspace(
             script = f'#!/bin/sh\nexec {shlex.join([*command, own[CELL_VARIABLE]])} "$@"\n'
             write_atomically(shims / "nvidia-smi", script, executable=True)
     own |= for_condas_torch(tools.torch, view, passed)
+    if not cell.platform.is_here:
+        own |= prepare_crossing(cell.platform, emulator_of(tools.python.python), shims)
     if config.outside:
         own[OUTSIDE_VARIABLE] = json.dumps(config.outside)
     if env.max_jobs:

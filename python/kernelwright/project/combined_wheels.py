@@ -8,6 +8,7 @@ from packaging.version import Version
 from kernelwright.cell import Cell
 from kernelwright.combine.layout import unbound_to_torch
 from kernelwright.errors import ConfigError
+from kernelwright.platforms import Platform
 from kernelwright.project.planning import CompanionCell
 
 #: The folder in dist/ and the channel of an index. Further arch sets add their names to it.
@@ -17,7 +18,7 @@ _AS_IN_A_LABEL = str.maketrans("-_+", "...")
 
 
 class Combination(NamedTuple):
-    """The cells of one Python and arch set."""
+    """The cells of one Python, arch set and platform."""
 
     #: Such as combined-py3.12, in the place of a cell's id.
     id: str
@@ -37,23 +38,23 @@ def combinations(cells: Sequence[Cell]) -> list[Combination]:
         )
     if unbound := [cell for cell in own if cell.torch_abi == "none"]:
         raise unbound_to_torch(unbound[0].id)
-    by_python: dict[str, list[Cell]] = {}
+    alike: dict[tuple[str, Platform], list[Cell]] = {}
     for cell in own:
-        by_python.setdefault("" if cell.any_python else f"py{cell.python}", []).append(cell)
+        python = "" if cell.any_python else f"py{cell.python}"
+        alike.setdefault((python, cell.platform), []).append(cell)
 
     set_names = _arch_set_names([cell for cell in own if cell.backend != "cpu"])
     usual = "default" if "default" in set_names.values() else next(iter(set_names.values()), "")
     found = []
-    for python, same_python in by_python.items():
+    for (python, platform), same_python in alike.items():
         names = [set_names[cell.id] for cell in same_python if cell.id in set_names]
         for name in dict.fromkeys(names or [usual]):
             # A cell for the CPU has no archs, and joins every set.
             joined = [cell for cell in same_python if set_names.get(cell.id, name) == name]
             suffix = "" if name == usual else name
             channel = ".".join(filter(None, [CHANNEL, suffix])).translate(_AS_IN_A_LABEL)
-            found.append(
-                Combination("-".join(filter(None, [CHANNEL, python, suffix])), channel, joined)
-            )
+            tags = filter(None, [CHANNEL, python, suffix, *platform.tags])
+            found.append(Combination("-".join(tags), channel, joined))
     return found
 
 

@@ -23,8 +23,9 @@ FROZEN_RUNTIME = "_runtime"
 _VARIABLE_PREFIX = "KERNELWRIGHT_KERNEL_CACHE_"
 #: These together choose the pairs of toolkit and torch, so a companion takes all of them or none.
 _TARGET_FIELDS = ("torch", "cuda", "targets")
+_AXIS_FIELDS = ("python", *_TARGET_FIELDS, "archs", "platform")
 #: The fields of Config that every companion takes from its parent, unless it sets them itself.
-_MATRIX_FIELDS = ("python", *_TARGET_FIELDS, "archs", "ptx", "include", "exclude", "system")
+_MATRIX_FIELDS = (*_AXIS_FIELDS, "ptx", "include", "exclude", "system")
 #: A kernel-cache project compiles its runtime's sources, so it also takes how they are compiled.
 _COMPILE_FIELDS = ("fast", "arch_flags", "cxx_std", "drop_flags")
 

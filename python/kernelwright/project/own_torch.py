@@ -79,8 +79,9 @@ def _in_setup_script(project: Path) -> Iterator[str]:
 
 def headers_suffice(project: Path, cell: Cell, env: Environment, pins: Pins = UNLOCKED) -> bool:
     """Whether to build from torch's headers. An installed torch wins, as it allows a trial load."""
-    # A part of a wheel can't be checked against the hash in a lock file.
-    if cell.system or pins.is_locked or env.switch(FULL_TORCH):
+    # A part of a wheel can't be checked against the hash in a lock file. A cross build links
+    # against the CUDA runtime that comes with torch.
+    if cell.system or pins.is_locked or not cell.platform.is_here or env.switch(FULL_TORCH):
         return False
     return _only_declares(project / "setup.py") and not installed_torch(
         cell.python, cell.torch, env

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -30,6 +31,7 @@ from kernelwright.matrix.expansion import (
     settings_of,
 )
 from kernelwright.matrix.torch_builds import DEFAULT_TARGET, Pair, complete, is_selected
+from kernelwright.platforms import Platform
 from kernelwright.project.checkout.snapshot import Snapshot, take_snapshot
 from kernelwright.project.companion_settings import Companion, inherit, settings_for_cells
 from kernelwright.project.declared import binding_of
@@ -50,6 +52,7 @@ class MatrixOverrides(NamedTuple):
     cells: Sequence[str] = ()
     backends: Sequence[Backend] = ()
     companions: Sequence[str] = ()
+    platforms: Sequence[Platform] = ()
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,12 @@ def _own_matrix(
 ) -> Matrix:
     """Return the project's matrix, without the cells of its companions."""
     config = project.config
-    torches = TorchAxis(project.root, lock_folder, env)
+    notes: list[str] = []
+    torches = functools.cache(lambda each: TorchAxis(project.root, lock_folder, each, notes, env))
+
+    def pairs_of(target: Target, platform: Platform) -> list[Pair]:
+        return torches(platform).pairs_of(target)
+
     devices = device_finder(env)
     archs = [requested_archs(config, devices, given=text) for text in overrides.archs]
     archs = archs or configured_archs(config, devices)
@@ -134,16 +142,20 @@ def _own_matrix(
     if overrides.system or config.system:
         target, listed = _installed_target(overrides, running, env)
         pairs = [complete(target, project.root)]
-        axes = Axes(pairs, torches.pairs_of, [running], archs, system=True, nvcc_archs=listed)
+        axes = Axes([Platform.here()], lambda _: pairs, pairs_of, [running], archs)
+        axes = dataclasses.replace(axes, system=True, nvcc_archs=listed)
     else:
         is_narrowed = overrides.cudas or overrides.torches or overrides.pythons or overrides.archs
         pythons = overrides.pythons or config.python or [running]
-        include = () if is_narrowed else config.include
-        pairs = _pairs(config, overrides, torches)
-        axes = Axes(pairs, torches.pairs_of, pythons, archs, include, config.exclude)
+        platforms = overrides.platforms or config.platform or [Platform.here()]
+        include = [] if is_narrowed else list(config.include)
+        if overrides.platforms:
+            include = [each for each in include if each.platform in (None, *platforms)]
+        pairs_on = functools.cache(lambda each: _pairs(config, overrides, torches(each)))
+        axes = Axes(platforms, pairs_on, pairs_of, pythons, archs, include, config.exclude)
     axes = dataclasses.replace(axes, backends=_backends(config, overrides))
     matrix = expand(axes, config, project.root, project.binding, devices)
-    matrix.notes.extend(dict.fromkeys(torches.notes))
+    matrix.notes.extend(dict.fromkeys(notes))
     matrix.notes.extend(_note_on_own_range(project, matrix.cells))
     if not (overrides.archs or config.archs) and matrix.cells and matrix.cells[0].archs:
         matrix.notes.append(
@@ -243,6 +255,11 @@ def _installed_target(
     from kernelwright.provision.python_env import current_python_env
     from kernelwright.toolchain.toolkit import choose_toolkit, find_toolkits, nvcc_archs
 
+    if not all(each.is_here for each in overrides.platforms):
+        raise InputError(
+            f"System mode builds with what is installed, and so only for {Platform.here()}.",
+            "Leave out --platform, or system mode.",
+        )
     python = current_python_env(env)
     assert python.torch is not None
     torches = [str(Release.of(each)) if is_one_torch(each) else each for each in overrides.torches]

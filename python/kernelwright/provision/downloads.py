@@ -5,12 +5,8 @@ from collections.abc import Iterable
 
 from kernelwright.cell import Cell
 from kernelwright.environment import Environment
-from kernelwright.provision.conda.toolchain import (
-    find_interpreter,
-    gcc_install,
-    interpreter_install,
-    toolkit_install,
-)
+from kernelwright.provision.conda.interpreter import find_interpreter, interpreter_install
+from kernelwright.provision.conda.toolchain import gcc_install, toolkit_install
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import Pins
 from kernelwright.provision.python_env import wheel_tools_dir
@@ -35,15 +31,17 @@ def missing_downloads(needs: Iterable[tuple[Cell, Pins, bool]], env: Environment
     for cell, pins, only_headers in needs:
         if not cell.system:
             whole_torch = torch_dir(cell.python, cell.torch, env, pins)
-            sizes[toolkit_install(cell.cuda).directory(env, pins)] = _TOOLKIT
-            sizes[gcc_install().directory(env, pins)] = _GCC
+            sizes[toolkit_install(cell.cuda, cell.platform).directory(env, pins)] = _TOOLKIT
+            sizes[gcc_install(cell.platform, cell.cuda).directory(env, pins)] = _GCC
             if only_headers:
                 sizes[headers_dir(cell.torch, env)] = _TORCH_HEADERS
             else:
                 libraries = 0 if cell.torch in torches else _TORCH_LIBRARIES
                 sizes.setdefault(whole_torch, _TORCH + libraries)
                 torches.add(cell.torch)
-            if pins.is_locked or not (whole_torch.contents() or has_python(cell.python)):
-                sizes[interpreter_install(cell.python).directory(env, pins)] = _PYTHON
+            needs_ours = pins.is_locked or not cell.platform.is_here
+            if needs_ours or not (whole_torch.contents() or has_python(cell.python)):
+                python = interpreter_install(cell.python, cell.platform)
+                sizes[python.directory(env, pins)] = _PYTHON
         sizes[wheel_tools_dir(env, pins)] = _WHEEL_TOOLS
     return {each.description: size << 20 for each, size in sizes.items() if not each.is_whole()}

@@ -5,9 +5,7 @@ The file has names, versions and hashes. It holds no address, so it suits any mi
 
 import contextlib
 import json
-import platform
 import re
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +20,7 @@ from kernelwright.config import read_toml
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, ProvisionError
 from kernelwright.files import sha256_of
+from kernelwright.platforms import Platform
 from kernelwright.versions import Release
 
 LOCK_NAME = "kernelwright.lock"
@@ -49,7 +48,7 @@ Prefixes = dict[str, list[CondaPackage]]
 class Pins(NamedTuple):
     """What one cell may install, according to the lock file. None admits anything."""
 
-    #: Conda packages by the install's name, such as cuda-13.0 or gcc-12/old-runtime.
+    #: Conda packages by the install's name, such as cuda-13.0 or cpython-3.12-aarch64/emulator.
     conda: Mapping[str, Sequence[CondaPackage]] | None = None
     #: What each of the cell's three Python environments may hold.
     torch: Sequence[PythonPackage] | None = None
@@ -126,13 +125,13 @@ def require_only(pins: Sequence[PythonPackage], installed: Sequence[str]) -> Non
 
 LOCK_FORMAT = 1
 
-_SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 _WORD = re.compile(r"\w[\w.+!-]*", re.ASCII)
-_TORCH_ENTRY = re.compile(r"torch-(.+)-cuda(\d+\.\d+)-py.+")
+_TORCH_ENTRY = r"torch-(.+)-cuda(\d+\.\d+)-py[^-]+"
 _HASH = re.compile(r"[0-9a-f]{64}")
 
 
 class Lock(NamedTuple):
+    #: The machine that builds, as conda names it. Entries for another platform end in its name.
     platform: str
     conda: Mapping[str, Sequence[CondaPackage]]
     python: Mapping[str, Sequence[PythonPackage]]
@@ -144,27 +143,16 @@ class Lock(NamedTuple):
         return "\n".join([*head, *_table("conda", self.conda), *_table("python", self.python), ""])
 
 
-def subdir() -> str:
-    """Return this machine's platform, as conda names it."""
-    if sys.platform != "linux" or platform.machine() not in _SUBDIRS:
-        raise ProvisionError(
-            f"There are no toolchains to install for {sys.platform} on {platform.machine()}.",
-            "Build on Linux, on x86-64 or aarch64.",
-            code="unsupported-machine",
-        )
-    return _SUBDIRS[platform.machine()]
-
-
 def python_entries(cell: Cell) -> tuple[str, str, str]:
     """Return the names under which a cell's torch, build tools and wheel tools are locked."""
-    torch = f"torch-{cell.torch.version}-cuda{cell.cuda}-py{cell.python}"
+    torch = cell.platform.qualified(f"torch-{cell.torch.version}-cuda{cell.cuda}-py{cell.python}")
     return torch, f"build-tools-for-{torch}", "wheel-tools"
 
 
-def locked_torches(lock: Lock) -> list[tuple[Version, Release]]:
+def locked_torches(lock: Lock, platform: Platform) -> list[tuple[Version, Release]]:
     """Return each torch that the lock has an entry for, with the CUDA of its cells."""
-    torches = []
-    for entry in filter(None, map(_TORCH_ENTRY.fullmatch, lock.python)):
+    torches, form = [], re.compile(platform.qualified(_TORCH_ENTRY))
+    for entry in filter(None, map(form.fullmatch, lock.python)):
         with contextlib.suppress(InvalidVersion):
             torches.append((Version(entry[1]), Release.of(entry[2])))
     return torches
@@ -189,8 +177,8 @@ def pins_for(cell: Cell, lock: Lock | None) -> Pins:
             f"System mode uses the installed tools, and {LOCK_NAME} admits only its own.",
             "Leave system mode, or set KERNELWRIGHT_LOCKED=0.",
         )
-    if lock.platform != subdir():
-        raise ConfigError(f"{LOCK_NAME} is for {lock.platform}, not {subdir()}.", RELOCK)
+    if lock.platform != (here := Platform.here().conda_subdir):
+        raise ConfigError(f"{LOCK_NAME} is for building on {lock.platform}, not {here}.", RELOCK)
     for entry in python_entries(cell):
         if entry not in lock.python:
             raise ConfigError(f"{LOCK_NAME} has no entry for {entry}.", RELOCK, code="not-in-lock")

@@ -1,6 +1,8 @@
 """The Python environments of a build: its tools, which see a shared torch, and our own tools."""
 
+import contextlib
 import dataclasses
+import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
@@ -11,19 +13,22 @@ from urllib.parse import unquote, urlsplit
 from packaging.requirements import Requirement
 
 from kernelwright import process
+from kernelwright.binary.elf import read_elf
+from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.cell import TorchSource
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ToolchainError
 from kernelwright.files import write_atomically
 from kernelwright.matrix.torch_builds import with_index
-from kernelwright.provision.conda.toolchain import (
+from kernelwright.platforms import Platform
+from kernelwright.provision.conda.interpreter import (
     has_whole_headers,
     provision_interpreter,
     repair_interpreter,
 )
 from kernelwright.provision.install_dir import InstallDir
-from kernelwright.provision.pins import UNLOCKED, Pins, subdir
+from kernelwright.provision.pins import UNLOCKED, Pins
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import clean_variables
 from kernelwright.provision.python_packages.uv import parse_requirements, with_build_tools
@@ -69,9 +74,10 @@ def provision_python_env(
 
     With `stubs_by`, it has only torch's headers, and link stubs made by that compiler.
     """
-    wanted = parse_requirements(requirements, python)
+    platform = torch.platform if torch else Platform.here()
+    wanted = parse_requirements(requirements, python, platform)
     torch = with_index(torch, env) if torch else None
-    repair_interpreter(python, env, pins)
+    repair_interpreter(python, platform, env, pins)
     installed: TorchInstall | None = None
     shared_packages: list[str] = []
     if torch and stubs_by:
@@ -81,7 +87,7 @@ def provision_python_env(
     if installed:
         check_cuda(installed, cuda)
     shared = [installed.site_dir] if installed else []
-    made = _tools_env(python, None, wanted, installed, shared, shared_packages, env, pins)
+    made = _tools_env(python, None, wanted, installed, shared, shared_packages, platform, env, pins)
     return dataclasses.replace(made, has_only_headers=bool(stubs_by))
 
 
@@ -99,10 +105,10 @@ def python_env_around(
             wanted.append(each)
     # Our own GCC needs a Python whose headers are whole, and the target's may have none.
     # Its own comes first, as conda's torch loads under no other.
-    base = target.base_python
+    base, here = target.base_python, Platform.here()
     if not (system or has_whole_headers(target.include_dir)):
-        base = provision_interpreter(target.release, env, UNLOCKED)
-    return _tools_env(target.release, base, wanted, target.torch, target.import_dirs, [], env)
+        base = provision_interpreter(target.release, here, env, UNLOCKED)
+    return _tools_env(target.release, base, wanted, target.torch, target.import_dirs, [], here, env)
 
 
 def _tools_env(
@@ -112,26 +118,30 @@ def _tools_env(
     torch: TorchInstall | None,
     shared: Sequence[Path],
     shared_packages: Sequence[str],
+    platform: Platform,
     env: Environment,
     pins: Pins = UNLOCKED,
 ) -> PythonEnv:
     """Return a venv with our build tools and `wanted`, which also sees the `shared` folders."""
     needed = with_build_tools(wanted, python, torch)
-    recipe = [subdir(), str(interpreter), *map(str, shared), *shared_packages, *needed]
+    recipe = [platform.conda_subdir, str(interpreter), *map(str, shared), *shared_packages, *needed]
     recipe += map(repr, pins.build_tools or ())
     for each in wanted:
         if each.url and each.url.startswith("file:"):  # A local wheel may be built anew.
             recipe.append(str(stamp_of(unquote(urlsplit(each.url).path))))
-    description = f"{', '.join(needed)} for Python {python}"
+    description = f"{', '.join(needed)} for Python {python}{platform.remark}"
     directory = InstallDir.named(
         env.home / f"envs/tools-py{python}", recipe, description, "bin/python"
     )
     prefix = directory.folder
 
     def install() -> tuple[str, ...]:
-        base = interpreter or provision_interpreter(python, env, pins)
+        base = interpreter or provision_interpreter(python, platform, env, pins)
         excluded = ["torch"] if torch else []
         packages = uv.create_venv(prefix, base, needed, pins.build_tools, env, excluded=excluded)
+        if not platform.is_here and (programs := _programs_in(uv.site_dir(prefix))):
+            natively = ["--reinstall", "--no-deps", uv.platform_option(Platform.here())]
+            uv.install(prefix, programs, pins.build_tools, env, *natively)
         listing = "".join(f"{folder}\n" for folder in shared)
         write_atomically(uv.site_dir(prefix) / "shared-torch.pth", listing)
         # Byte-compiles what builds import, even for users who set PYTHONDONTWRITEBYTECODE.
@@ -143,6 +153,23 @@ def _tools_env(
     site_dirs = (uv.site_dir(prefix), *shared)
     packages = uv.installed_packages(site_dirs)
     return PythonEnv(prefix / "bin/python", prefix, site_dirs, torch, packages)
+
+
+def _programs_in(site: Path) -> list[str]:
+    """Return name==version of the packages that only wrap a program, as ninja and cmake do."""
+    found = []
+    for package in importlib.metadata.distributions(path=[str(site)]):
+        fits_any_python = "-none-" in (package.read_text("WHEEL") or "")
+        files = (Path(str(each.locate())) for each in package.files or ())
+        if fits_any_python and any(map(_is_compiled_program, files)):
+            found.append(f"{package.name}=={package.version}")
+    return found
+
+
+def _is_compiled_program(file: Path) -> bool:
+    with contextlib.suppress(DamagedBinaryError, OSError):
+        return os.access(file, os.X_OK) and read_elf(file).is_program
+    return False
 
 
 def current_python_env(env: Environment) -> PythonEnv:
@@ -175,7 +202,7 @@ def provision_wheel_tools(env: Environment, pins: Pins = UNLOCKED) -> Path:
 
 def wheel_tools_dir(env: Environment, pins: Pins) -> InstallDir:
     tools = table("pins")["wheel_tools"]
-    recipe = [subdir(), *tools, *map(repr, pins.wheel_tools or ())]
+    recipe = [Platform.here().conda_subdir, *tools, *map(repr, pins.wheel_tools or ())]
     return InstallDir.named(
         env.home / "envs/wheel-tools", recipe, " and ".join(tools), "bin/python"
     )

@@ -43,7 +43,7 @@ def setting_of(cell: Cell) -> str:
 
     One self-check serves all the cells of one such name.
     """
-    words = [f"torch {cell.torch.version}", f"CUDA {cell.cuda}", cell.backend]
+    words = [f"torch {cell.torch.version}", f"CUDA {cell.cuda}", cell.backend, *cell.platform.tags]
     if isinstance(cell, CompanionCell):
         words.append(cell.folder)
     return ", ".join(words)

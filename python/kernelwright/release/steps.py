@@ -283,7 +283,7 @@ class Steps:
 
 
 def groups_of(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
-    """Return the cells grouped by toolkit and arch set, under names such as cu130-default.
+    """Return the cells grouped by toolkit, arch set and platform, with names like cu130-default.
 
     The cells of a group have the same kernels, whatever their torch and Python. CI gives each
     group one machine, which compiles them once.
@@ -293,7 +293,7 @@ def groups_of(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
         name = cuda_label(cell.cuda)
         if cell.archs:
             name += f"-{cell.arch_name or cell.archs.label}"
-        groups.setdefault(name, []).append(cell)
+        groups.setdefault("-".join([name, *cell.platform.tags]), []).append(cell)
     return groups
 
 

@@ -1,10 +1,9 @@
 """CUDA toolkits of any layout: find the machine's, and choose the one that suits torch."""
 
 import os
-import platform
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +12,10 @@ from kernelwright.arch.lists import ArchSupport
 from kernelwright.arch.sets import Arch
 from kernelwright.environment import Environment
 from kernelwright.errors import CommandError, InputError, ToolchainError
+from kernelwright.platforms import Platform
 from kernelwright.toolchain.torch import TorchInstall
 from kernelwright.versions import Release
 
-_TARGETS = {"aarch64": ("sbsa-linux", "aarch64-linux")}
 HOME_VARIABLES = ("CUDA_HOME", "CUDA_PATH")
 SYSTEM_FOLDERS = (Path("/usr/local"), Path("/opt"))
 
@@ -34,6 +33,8 @@ class Toolkit:
     stub_dirs: tuple[Path, ...]
     #: How it was found, in words.
     origin: str
+    #: What its libraries are for.
+    platform: Platform = field(default_factory=Platform.here)
 
     def __str__(self) -> str:
         return f"CUDA {self.version} at {self.root} (from {self.origin})"
@@ -47,16 +48,12 @@ class Toolkit:
         return tuple(dict.fromkeys((self.root / "bin", self.nvcc.parent)))
 
 
-def target_names() -> tuple[str, ...]:
-    """Return the names that a toolkit may give this machine's folder under targets/."""
-    machine = platform.machine()
-    return _TARGETS.get(machine, (f"{machine}-linux",))
-
-
-def toolkit_at(root: Path, nvcc: Path, version: str, origin: str) -> Toolkit:
+def toolkit_at(
+    root: Path, nvcc: Path, version: str, origin: str, platform: Platform | None = None
+) -> Toolkit:
     """Describe the toolkit in `root`, in the layout of NVIDIA's installer, conda, pip or Debian."""
-    machine = platform.machine()
-    targets = [root / "targets" / name for name in target_names()]
+    machine = platform or Platform.here()
+    targets = [root / "targets" / name for name in machine.cuda_targets]
     # A conda prefix has unrelated headers and libraries at its top, so a target folder wins.
     bases = [target for target in targets if (target / "include").is_dir()][:1] or [root]
     includes = [base / name for base in bases for name in ("include", "include/cccl")]
@@ -64,7 +61,14 @@ def toolkit_at(root: Path, nvcc: Path, version: str, origin: str) -> Toolkit:
     libraries.insert(0, root / "lib" / f"{machine}-linux-gnu")  # Debian's own packages
     stubs = [folder / "stubs" for folder in (*libraries, root / "lib")]
     return Toolkit(
-        root, nvcc, version, _existing(includes), _existing(libraries), _existing(stubs), origin
+        root,
+        nvcc,
+        version,
+        _existing(includes),
+        _existing(libraries),
+        _existing(stubs),
+        origin,
+        machine,
     )
 
 

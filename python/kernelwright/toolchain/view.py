@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelwright.files import link, read_json, write_atomically, write_json
 from kernelwright.ownership import is_inside, remove_recognised
-from kernelwright.toolchain.toolkit import Toolkit, target_names
+from kernelwright.toolchain.toolkit import Toolkit
 
 _FORMAT = 1
 _STAMP = ".view.json"
@@ -82,7 +82,7 @@ def _plan_links(toolkit: Toolkit, wheels: list[Path]) -> dict[str, str]:
     if (toolkit.root / "nvvm").is_dir():
         links["nvvm"] = str(toolkit.root / "nvvm")
     # meson looks only where NVIDIA's installer keeps the real folders.
-    for name in target_names():
+    for name in toolkit.platform.cuda_targets:
         links[f"targets/{name}/include"] = "../../include"
         links[f"targets/{name}/lib"] = "../../lib64"
     return links | {"lib": "lib64"}

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from kernelwright.arch.sets import Arch, ArchSet, Capability
 from kernelwright.binary.elf import Elf, mangled_among
-from kernelwright.binary.fatbin import DEFERRED, read_bundles, read_fatbins
+from kernelwright.binary.fatbin import read_bundles, read_fatbins
+from kernelwright.binary.fatbin_layout import DEFERRED
 from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.verify.gpus import cuda_of_ptx, gfx_runs_on
 from kernelwright.verify.report import Sizes

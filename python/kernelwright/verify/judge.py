@@ -21,6 +21,7 @@ from kernelwright.combine.layout import (
     torches_served,
 )
 from kernelwright.errors import InputError
+from kernelwright.platforms import Platform
 from kernelwright.verify import claims, device_code, gpu_fit, linkage
 from kernelwright.verify.inventory import archs_in, gfx_in, take_inventory, targets_in
 from kernelwright.verify.report import Expectations, Finding, GpuRow, Report, TorchChoice
@@ -123,7 +124,7 @@ def _unread(contents: Binaries) -> list[Finding]:
 def _torches(contents: Binaries, expect: Expectations) -> list[TorchChoice]:
     if contents.torch_use == "none" or not expect.find_torches:
         return []
-    return expect.find_torches(contents.torch_specifier, contents.python)
+    return expect.find_torches(contents.torch_specifier, contents.python, contents.platform)
 
 
 def _verify_combined(contents: Contents, layout: Layout, expect: Expectations) -> Report:
@@ -171,10 +172,12 @@ def _expected_of(
     if record.torch_abi == "tied":
         own = SpecifierSet(f"=={record.torch.partition('+')[0]}")
 
-    def own_torches(_: SpecifierSet, python: Release | None) -> list[TorchChoice]:
+    def own_torches(
+        _: SpecifierSet, python: Release | None, platform: Platform
+    ) -> list[TorchChoice]:
         assert find_torches is not None
         found = []
-        for choice in find_torches(own, python):
+        for choice in find_torches(own, python, platform):
             torch = choice.exports
             if torch and choice.is_given:
                 facts = (torch.version, torch.cuda, torch.cxx11_abi)

@@ -15,6 +15,7 @@ from packaging.specifiers import SpecifierSet
 from kernelwright.arch.sets import ArchSet
 from kernelwright.binary.demangle import demangle
 from kernelwright.binary.torch_exports import TorchExports
+from kernelwright.platforms import Platform
 from kernelwright.text import size_text, table_text
 from kernelwright.verify.gpus import DriverLevel, Gpu
 from kernelwright.versions import Release
@@ -53,8 +54,8 @@ class TorchChoice(NamedTuple):
     is_given: bool = True
 
 
-#: From the torch releases that a wheel admits, and its Python if it is for just one.
-FindTorches = Callable[[SpecifierSet, Release | None], list[TorchChoice]]
+#: From the torch releases that a wheel admits, its Python if it is for just one, and its platform.
+FindTorches = Callable[[SpecifierSet, Release | None, Platform], list[TorchChoice]]
 
 
 @dataclass(frozen=True)

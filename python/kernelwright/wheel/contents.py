@@ -18,6 +18,7 @@ from kernelwright.binary.tables import DamagedBinaryError
 from kernelwright.binary.torch_exports import cudart_major
 from kernelwright.cell import TorchAbi
 from kernelwright.compat import applies, is_torch, torches_required
+from kernelwright.platforms import Platform
 from kernelwright.record import BuildRecord, RequiredLibrary
 from kernelwright.versions import Release
 from kernelwright.wheel.archive import Archive, installed_name, open_wheel
@@ -70,6 +71,11 @@ class Binaries:
                     self._by_name[posixpath.basename(member)].append(member)
 
     @property
+    def platform(self) -> Platform:
+        """What its binaries are for. `verify` sees to it that they agree."""
+        return next((Platform(each.machine) for each in self.binaries.values()), Platform.here())
+
+    @property
     def abi3_claim(self) -> Release | None:
         """The oldest Python that it is said to serve, along with all later ones."""
         return _LAST_ABI3 if any(".abi3." in member for member in self.binaries) else None
@@ -91,7 +97,8 @@ class Binaries:
     def torch_specifier(self) -> SpecifierSet:
         """The torch versions that the metadata admits."""
         about_torch = filter(is_torch, self.requirements)
-        return torches_required(each for each in about_torch if applies(each, self.python))
+        python, platform = self.python, self.platform
+        return torches_required(it for it in about_torch if applies(it, python, platform=platform))
 
     @property
     def pins_torch(self) -> bool:

@@ -83,14 +83,15 @@ def limits_of(platform: str) -> list[str]:
 
 def too_new(elf: Elf, platform: str) -> list[str]:
     """Return the symbol versions that `elf` needs of system libraries, and the tag forbids."""
-    limits = [_split(version) for version in limits_of(platform)]
-
-    def is_allowed(version: str) -> bool:
-        family, number = _split(version)
-        return not limits or any(family == name and number <= top for name, top in limits)
-
     asked = {version for name, version in elf.versions if provider_of(name) == "system"}
-    return sorted((version for version in asked if not is_allowed(version)), key=_split)
+    return sorted((each for each in asked if not is_within(each, platform)), key=_split)
+
+
+def is_within(version: str, platform: str) -> bool:
+    """Whether the tag allows this symbol version. One that our table lacks allows any."""
+    limits = list(map(_split, limits_of(platform)))
+    family, number = _split(version)
+    return not limits or any(family == name and number <= top for name, top in limits)
 
 
 def _split(version: str) -> tuple[str, tuple[int, ...]]:

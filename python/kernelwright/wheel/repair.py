@@ -21,6 +21,7 @@ from kernelwright.compat import applies
 from kernelwright.environment import Environment
 from kernelwright.errors import BuildError, WrongWheelError
 from kernelwright.files import plain_alias
+from kernelwright.platforms import Platform
 from kernelwright.record import RequiredLibrary
 from kernelwright.reporting import say
 from kernelwright.versions import Release
@@ -37,6 +38,11 @@ from kernelwright.wheel.libraries import (
 _NOT_FOUND = re.compile(r'required library "(.+?)" could not be located')
 _PURELIB = re.compile(r"^[^/]+\.data/purelib/")
 _AMBIENT = ("AUDITWHEEL_", "PYTHON", "LD_")
+#: auditwheel repairs any platform's wheel, but accepts only the tags of the machine that it sees.
+_AUDITWHEEL = (
+    "import platform, sys; machine = sys.argv.pop(1); platform.machine = lambda: machine; "
+    "from auditwheel.main import main; sys.exit(main())"
+)
 _LIBRARY_NAME = re.compile(r".+\.so(\.[\d.]+)?")
 
 
@@ -69,7 +75,9 @@ def repair(
                     process.capture([strip, "--strip-unneeded", elf.path], env=variables)
             stripped = _repack(built, scratch, env)
             own_members = {_outside_purelib(member) for member in built.binaries}
-        audited = _run_auditwheel(stripped, scratch / "audited", tools, options, variables)
+        audited = _run_auditwheel(
+            stripped, built.platform, scratch / "audited", tools, options, variables
+        )
         with read_contents(audited) as repaired:
             for member in sorted(repaired.binaries.keys() - own_members):
                 say(f"Bundled {member}")
@@ -120,9 +128,15 @@ def _auditwheel_options(built: Contents, platform: str | None, exclude: Sequence
 
 
 def _run_auditwheel(
-    wheel: Path, out_dir: Path, tools: Path, options: list[str], variables: process.Variables
+    wheel: Path,
+    machine: Platform,
+    out_dir: Path,
+    tools: Path,
+    options: list[str],
+    variables: process.Variables,
 ) -> Path:
-    command: process.Command = [tools / "auditwheel", "repair", *options, "-w", out_dir, wheel]
+    auditwheel: process.Command = [tools / "python", "-Ic", _AUDITWHEEL, str(machine)]
+    command: process.Command = [*auditwheel, "repair", *options, "-w", out_dir, wheel]
     done = process.capture(command, env=variables, cwd=wheel.parent, check=False)
     written = list(out_dir.glob("*.whl"))
     if not done.status and len(written) == 1:
@@ -180,7 +194,7 @@ def libraries_of_requirements(
         return {}
     unknown_stems = set(map(stem_of, unknown))
     found: dict[str, RequiredLibrary] = {}
-    for own, requirement, package in _installed(contents.requirements, site_dirs, python):
+    for own, requirement, package in _installed(contents, site_dirs, python):
         for path in _libraries_in(package):
             name = posixpath.basename(path)
             if name not in unknown and stem_of(name) in unknown_stems:
@@ -200,7 +214,7 @@ def libraries_of_requirements(
 
 
 def _installed(
-    requirements: Sequence[Requirement], site_dirs: Sequence[Path], python: Release
+    contents: Contents, site_dirs: Sequence[Path], python: Release
 ) -> Iterator[tuple[str, Requirement, importlib.metadata.Distribution]]:
     """Yield each installed package that the requirements lead to, the nearest first.
 
@@ -208,11 +222,11 @@ def _installed(
     """
     search_path = [str(folder) for folder in site_dirs]
     queue: list[tuple[str, Requirement, str]] = [
-        (canonicalize_name(each.name), each, "") for each in requirements
+        (canonicalize_name(each.name), each, "") for each in contents.requirements
     ]
     seen = set()
     for own, requirement, extra in queue:
-        if not applies(requirement, python, extra):
+        if not applies(requirement, python, extra, contents.platform):
             continue
         key = (canonicalize_name(requirement.name), frozenset(requirement.extras))
         if key in seen:

@@ -27,7 +27,8 @@ COMPILING = re.compile(r"Compiling the kernels of (\w+)\.cu")
 WAYS = {
     "launch": "fill<7><<<1, 1>>>(out);",
     "attribute": """
-        if (cudaFuncSetAttribute(fill<7>, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536)) return;
+        if (cudaFuncSetAttribute(fill<7>, cudaFuncAttributeMaxDynamicSharedMemorySize, 65536))
+            return;
         fill<7><<<1, 1, 65536>>>(out);""",
     "occupancy": """
         int blocks = 0;

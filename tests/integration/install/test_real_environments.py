@@ -45,7 +45,7 @@ def test_what_is_added_survives_uv_sync_and_uv_run(project, extension, cli, envi
 def conda_prefix(environment, tmp_path, monkeypatch):
     """An environment with conda-forge's torch. Its 10 GB go again, with the downloads."""
     machine = [*channel._baseline_machine(), ("__cuda", "12.9", "0")]
-    monkeypatch.setattr(channel, "_baseline_machine", lambda: machine)
+    monkeypatch.setattr(channel, "_baseline_machine", lambda platform: machine)
     with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
         own = Environment(environment.variables | {"KERNELWRIGHT_HOME": f"{folder}/home"})
         channel.install(["pytorch ==2.10.0 cuda129*", "python=3.13"], Path(folder, "env"), own)

@@ -37,7 +37,8 @@ jobs:
               return [Version(cell[axis].removesuffix("t")) for axis in ("torch", "cuda", "python")]
 
           cells = json.load(open(sys.argv[1]))["cells"]
-          chosen = {min(cells, key=age)["id"], max(cells, key=age)["id"]}
+          platforms = [[each for each in cells if each["platform"] == cell["platform"]] for cell in cells]
+          chosen = {end(alike, key=age)["id"] for alike in platforms for end in (min, max)}
           print(f"cells={json.dumps(sorted(chosen))}")
           END
 

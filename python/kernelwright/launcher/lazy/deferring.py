@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from kernelwright.binary.fatbin import deferred_fatbin
+from kernelwright.binary.fatbin_layout import deferred_fatbin
 from kernelwright.launcher.cache.store import Entry
 from kernelwright.launcher.lazy.job import Job
 from kernelwright.launcher.nvcc.nvcc_tools import STUB, TEXT

@@ -4,6 +4,7 @@ It uses only the standard library, and patches modules as the project imports th
 """
 
 import atexit
+import errno
 import gc
 import os
 import sys
@@ -15,7 +16,7 @@ from typing import Any
 from kernelwright.errors import ERROR_EVENT
 from kernelwright.launcher.events import ScriptError, UnsetVariables
 from kernelwright.launcher.journal import Journal
-from kernelwright.launcher.settings import CELL_VARIABLE, Settings, hold
+from kernelwright.launcher.settings import CELL_VARIABLE, EMULATOR_VARIABLE, Settings, hold
 from kernelwright.pipeline.hook import pretend_gpu, setuptools_compiler
 
 #: `os.getenv` and `os.environ.get` pass through these on their way to the variable.
@@ -43,6 +44,8 @@ def install() -> None:
     }
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # The cell hides the real devices.
         patches["torch"] = lambda torch: pretend_gpu.pretend(torch, settings, journal)
+    if EMULATOR_VARIABLE in os.environ:
+        _emulate_foreign_programs(os.environ[EMULATOR_VARIABLE])
     sys.meta_path.insert(0, _AfterImport(patches))
 
 
@@ -64,6 +67,25 @@ class _AfterImport:
 
             loader.exec_module = run_and_patch
         return spec
+
+
+def _emulate_foreign_programs(emulator: str) -> None:
+    """Let a script, or meson, run the programs that it has compiled for the target."""
+    import subprocess
+
+    kind: Any = subprocess.Popen
+    start = kind.__init__
+
+    def start_or_emulate(self: object, args: Any, *more: Any, **options: Any) -> None:
+        try:
+            start(self, args, *more, **options)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC:
+                raise
+            words = [args] if isinstance(args, str | bytes | os.PathLike) else args
+            start(self, [emulator, *words], *more, **options)
+
+    kind.__init__ = start_or_emulate
 
 
 def _note_unset_variables(settings: Settings, journal: Journal) -> None:

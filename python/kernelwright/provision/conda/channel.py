@@ -1,7 +1,8 @@
 """Installing conda-forge packages through py-rattler, with no conda on the machine."""
 
+import functools
 import json
-import platform
+import platform as this_machine
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from kernelwright import process
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
+from kernelwright.platforms import Platform
 from kernelwright.provision.home import using_downloads
 from kernelwright.provision.install_dir import InstallDir
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, CondaPackage, Pins, Prefixes
@@ -48,6 +50,14 @@ class CondaInstall(NamedTuple):
     choose: Callable[[Fetch], Prefixes]
     #: Completes the install in this prefix, and returns the packages to record for it.
     finish: Callable[[Path, Prefixes], list[CondaPackage]] = lambda prefix, packages: packages[""]
+    #: What the install's own packages are for, if not this machine. Its further folders are.
+    platform: Platform | None = None
+
+    def fetch(
+        self, specs: Sequence[str], folder: str, prefix: Path | None, env: Environment
+    ) -> list[CondaPackage]:
+        """Install the packages of one of its folders. With no prefix, only list them."""
+        return install(specs, prefix and prefix / folder, env, None if folder else self.platform)
 
     def directory(self, env: Environment, pins: Pins) -> InstallDir:
         """Return the install's folder. Under a lock, the usual one serves if it holds the same."""
@@ -65,10 +75,10 @@ class CondaInstall(NamedTuple):
 
         def install_all() -> list[CondaPackage]:
             pinned = pins.prefixes(self.stem.name)
+            fetch = functools.partial(self.fetch, prefix=prefix, env=env)
             for folder, packages in pinned.items():
-                _install_exactly(packages, prefix / folder, env)
-            found = pinned or self.choose(lambda specs, part: install(specs, prefix / part, env))
-            return self.finish(prefix, found)
+                _install_exactly(packages, folder, fetch)
+            return self.finish(prefix, pinned or self.choose(fetch))
 
         return prefix, [CondaPackage(*row) for row in directory.ensure(install_all, env)]
 
@@ -80,12 +90,12 @@ def _holds(directory: InstallDir, pinned: Prefixes) -> bool:
     return has_each_prefix and set(pinned[""]) <= recorded <= set().union(*pinned.values())
 
 
-def _install_exactly(packages: list[CondaPackage], prefix: Path, env: Environment) -> None:
+def _install_exactly(packages: list[CondaPackage], folder: str, fetch: Fetch) -> None:
     specs = [
         f"{each.name} =={each.version} {each.build}[sha256={each.sha256}]" for each in packages
     ]
     try:
-        others = set(install(specs, prefix, env)) - set(packages)
+        others = set(fetch(specs, folder)) - set(packages)
     except UnavailableError as error:
         message = f"The channel lacks a package with the version and hash in {LOCK_NAME}"
         raise ProvisionError(f"{message}: {error.output}", RELOCK, code="not-in-lock") from None
@@ -94,9 +104,12 @@ def _install_exactly(packages: list[CondaPackage], prefix: Path, env: Environmen
         raise ProvisionError(f"{LOCK_NAME} does not admit {names}.", RELOCK, code="not-in-lock")
 
 
-def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list[CondaPackage]:
+def install(
+    specs: Sequence[str], prefix: Path | None, env: Environment, platform: Platform | None = None
+) -> list[CondaPackage]:
     """Install the packages that meet `specs`, and list them. With no prefix, only list them."""
     channel = env.get(_CHANNEL_VARIABLE) or "conda-forge"
+    platform = platform or Platform.here()
     if prefix:
         _require_glibc()
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as scratch:
@@ -108,7 +121,8 @@ def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list
             cache=str(env.home / "downloads/packages"),
             # rattler stores each list with its address, and so with any login that this has.
             lists=str(env.home / "downloads/repodata") if masked(channel) == channel else scratch,
-            machine=_baseline_machine(),
+            subdir=platform.conda_subdir,
+            machine=_baseline_machine(platform),
             patience=env.count(_TIMEOUT_VARIABLE) or _DEFAULT_TIMEOUT_SECONDS,
         )
     if "packages" in answer:
@@ -135,7 +149,7 @@ def install(specs: Sequence[str], prefix: Path | None, env: Environment) -> list
     )
 
 
-def _baseline_machine() -> list[tuple[str, str, str]]:
+def _baseline_machine(platform: Platform) -> list[tuple[str, str, str]]:
     """The virtual packages to solve for, each as name, version and build.
 
     They describe the oldest machine that we support, and never this one, so that a lock file or
@@ -145,13 +159,13 @@ def _baseline_machine() -> list[tuple[str, str, str]]:
         ("__unix", "0", "0"),
         ("__linux", _OLDEST_KERNEL, "0"),
         ("__glibc", table("pins")["glibc"], "0"),
-        ("__archspec", "1", platform.machine()),
+        ("__archspec", "1", platform.machine),
     ]
 
 
 def _require_glibc() -> None:
     needed = table("pins")["glibc"]
-    library, version = platform.libc_ver()
+    library, version = this_machine.libc_ver()
     if library != "glibc" or Release.of(version) < Release.of(needed):
         found = f"{library} {version}".strip() or "another C library"
         raise ProvisionError(

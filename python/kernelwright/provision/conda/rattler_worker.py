@@ -21,7 +21,13 @@ _BUSY_SECONDS = 0.002
 
 
 async def _install(
-    specs: list[str], prefix: str, channel: str, cache: str, lists: str, machine: list[list[str]]
+    specs: list[str],
+    prefix: str,
+    channel: str,
+    cache: str,
+    lists: str,
+    subdir: str,
+    machine: list[list[str]],
 ) -> list[list[str]]:
     import rattler
     from rattler.package_cache import PackageCache, ValidationMode
@@ -37,6 +43,7 @@ async def _install(
     records = await rattler.solve(
         [channel],
         specs,
+        platforms=[rattler.Platform(subdir), rattler.Platform("noarch")],
         gateway=rattler.Gateway.from_config(config, Path(lists), client),
         virtual_packages=virtual_packages,
     )
@@ -48,6 +55,7 @@ async def _install(
             prefix,
             package_cache=downloads,
             client=client,
+            platform=rattler.Platform(subdir),
             execute_link_scripts=False,
             show_progress=False,
         )

@@ -1,25 +1,23 @@
-"""A CUDA toolkit, a CPython, and a GCC whose output runs on every manylinux_2_28 system."""
+"""A CUDA toolkit, and a GCC whose output runs on every manylinux_2_28 system of a platform."""
 
 import contextlib
-import os
-import platform
 import re
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from kernelwright import process
+from kernelwright.binary.elf import read_elf
 from kernelwright.data import table
 from kernelwright.environment import Environment
-from kernelwright.errors import KernelwrightError
 from kernelwright.files import is_plain, link, write_atomically
+from kernelwright.platforms import Platform
 from kernelwright.provision.conda.channel import CondaInstall, Fetch, UnavailableError
-from kernelwright.provision.pins import UNLOCKED, CondaPackage, Pins, Prefixes, subdir
+from kernelwright.provision.link_stubs import FUNCTION, Export, exports_within, write_stub
+from kernelwright.provision.pins import UNLOCKED, CondaPackage, Pins, Prefixes
 from kernelwright.reporting import say
 from kernelwright.toolchain.host import HostCompiler
-from kernelwright.toolchain.python import describe
-from kernelwright.toolchain.toolkit import Toolkit, is_program, toolkit_at
-from kernelwright.versions import Release, abi_tag
+from kernelwright.toolchain.toolkit import Toolkit, toolkit_at
+from kernelwright.versions import Release, newest_gcc
 
 
 class Toolchain(NamedTuple):
@@ -28,25 +26,57 @@ class Toolchain(NamedTuple):
     packages: tuple[CondaPackage, ...]
 
 
-def provision_toolchain(cuda: Release, env: Environment, pins: Pins = UNLOCKED) -> Toolchain:
+def provision_toolchain(
+    cuda: Release, env: Environment, pins: Pins = UNLOCKED, platform: Platform | None = None
+) -> Toolchain:
     """Install this CUDA toolkit and GCC unless they are there, and return both."""
-    prefix, packages = toolkit_install(cuda).ensure(env, pins)
+    platform = platform or Platform.here()
+    install = toolkit_install(cuda, platform)
+
+    def finish(prefix: Path, prefixes: Prefixes) -> list[CondaPackage]:
+        packages = install.finish(prefix, prefixes)
+        if not platform.is_here:
+            _add_target(prefix, platform, provision_gcc(env, pins, platform, cuda)[0], env)
+        return packages
+
+    prefix, packages = install._replace(finish=finish).ensure(env, pins)
     version = next(each.version for each in packages if each.name == "cuda-nvcc-impl")
-    toolkit = toolkit_at(prefix, prefix / "bin/nvcc", version, "conda-forge")
-    host, host_packages = provision_gcc(env, pins)
+    toolkit = toolkit_at(prefix, prefix / "bin/nvcc", version, "conda-forge", platform)
+    host, host_packages = provision_gcc(env, pins, platform, cuda)
     return Toolchain(toolkit, host, tuple(sorted({*packages, *host_packages})))
 
 
-def toolkit_install(cuda: Release) -> CondaInstall:
-    """Describe the install of this CUDA toolkit."""
+def toolkit_install(cuda: Release, platform: Platform) -> CondaInstall:
+    """Describe the install of this CUDA toolkit. Its packages are always this machine's."""
+    subdirs = dict.fromkeys([Platform.here().conda_subdir, platform.conda_subdir])
     return CondaInstall(
         Path("toolchains", f"cuda-{cuda}"),
-        [subdir(), *table("pins")["cuda"], *table("pins")["cuda_extras"]],
-        f"CUDA {cuda} from conda-forge",
+        [*subdirs, *table("pins")["cuda"], *table("pins")["cuda_extras"]],
+        f"CUDA {cuda}{platform.remark} from conda-forge",
         "bin/nvcc",
         lambda fetch: _choose_packages(cuda, fetch),
         _link_borrowed,
     )
+
+
+def _add_target(prefix: Path, platform: Platform, host: HostCompiler, env: Environment) -> None:
+    """Add the folder that nvcc turns to when its host compiler is for another platform.
+
+    The headers are the same for all. The libraries will come from NVIDIA's wheels, as torch's do,
+    but no wheel has the driver's stub.
+    """
+    own = prefix / "targets" / Platform.here().cuda_targets[0]
+    target, *aliases = (prefix / "targets" / name for name in platform.cuda_targets)
+    for part in own.iterdir():
+        if part.name != "lib":
+            link(target / part.name, f"../{own.name}/{part.name}")
+    for alias in aliases:
+        link(alias, target.name)
+    (target / "lib/stubs").mkdir(parents=True)
+    for stub in map(read_elf, own.glob("lib/stubs/*.so")):
+        exports = [Export(name, stub.data_types.get(name, FUNCTION)) for name in stub.exported]
+        place = target / "lib/stubs" / stub.path.name
+        write_stub(place, stub.soname or place.name, exports, host.cc, env)
 
 
 def _choose_packages(cuda: Release, fetch: Fetch) -> Prefixes:
@@ -84,30 +114,45 @@ def _link_borrowed(prefix: Path, prefixes: Prefixes) -> list[CondaPackage]:
 
 
 _PLAIN_NAMES = "plain-bin"
-_OLD_RUNTIME = "old-runtime"
+_OLD_RUNTIME = "runtime-stubs"
+_RUNTIME_LIBRARIES = ("libstdc++.so.6", "libgcc_s.so.1")
 _DRIVERS = ("gcc", "g++", "cc", "c++", "cpp")
 
 
-def gcc_install() -> CondaInstall:
-    """Describe the install of GCC, with an old C++ runtime beside it to link against."""
-    gcc, glibc, runtime = (table("pins")[name] for name in ("gcc", "glibc", "gcc_runtime"))
-    compiler = [f"gxx_impl_{subdir()}={gcc}", f"sysroot_{subdir()}={glibc}", "make"]
-    old_runtime = [f"libstdcxx-ng={runtime}", f"libgcc-ng={runtime}"]
+def gcc_install(platform: Platform, cuda: Release | None = None) -> CondaInstall:
+    """Describe the install of a GCC that runs on this machine and compiles for `platform`."""
+    gcc, glibc, subdir = table("pins")["gcc"], table("pins")["glibc"], platform.conda_subdir
+    if not platform.is_here:
+        wanted = int(table("pins")["cross_gcc"])
+        gcc = min(wanted, (cuda and newest_gcc(cuda)) or wanted)
+    specs = [f"gxx_impl_{subdir}={gcc}", f"sysroot_{subdir}={glibc}", "make"]
     return CondaInstall(
-        Path("toolchains", f"gcc-{gcc}"),
-        [*compiler, *old_runtime],
-        f"GCC {gcc} with the glibc {glibc} sysroot from conda-forge",
+        Path("toolchains", platform.qualified(f"gcc-{gcc}")),
+        [Platform.here().conda_subdir, *specs],
+        f"GCC {gcc}{platform.remark} with the glibc {glibc} sysroot from conda-forge",
         f"{_PLAIN_NAMES}/g++",
-        lambda fetch: {"": fetch(compiler, ""), _OLD_RUNTIME: fetch(old_runtime, _OLD_RUNTIME)},
-        _finish,
+        lambda fetch: {"": fetch(specs, "")},
     )
 
 
 def provision_gcc(
-    env: Environment, pins: Pins = UNLOCKED
+    env: Environment,
+    pins: Pins = UNLOCKED,
+    platform: Platform | None = None,
+    cuda: Release | None = None,
 ) -> tuple[HostCompiler, list[CondaPackage]]:
     """Install GCC unless it is there, and return it with its packages."""
-    prefix, packages = gcc_install().ensure(env, pins)
+    target = platform or Platform.here()
+
+    def finish(prefix: Path, prefixes: Prefixes) -> list[CondaPackage]:
+        # conda-forge's GCC would write its own prefix into everything that it links.
+        for specs in prefix.glob("lib/gcc/*/*/specs"):
+            write_atomically(specs, re.sub(rb"-rpath [^\s}]+", b"", specs.read_bytes()))
+        _link_plain_names(prefix, target)
+        _write_old_runtime(prefix, target, env)
+        return [package for packages in prefixes.values() for package in packages]
+
+    prefix, packages = gcc_install(target, cuda)._replace(finish=finish).ensure(env, pins)
     version = next(each.version for each in packages if each.name.startswith("gxx_impl"))
     bin_dir = prefix / _PLAIN_NAMES
     host = HostCompiler(
@@ -115,7 +160,7 @@ def provision_gcc(
         cxx=(str(bin_dir / "g++"),),
         ccbin=bin_dir / "g++",
         version=f"GCC {version}",
-        link_flags=_link_flags(prefix / _OLD_RUNTIME / "lib"),
+        link_flags=_link_flags(prefix / _OLD_RUNTIME),
         bin_dir=bin_dir,
     )
     return host, packages
@@ -124,25 +169,26 @@ def provision_gcc(
 def _link_flags(old_runtime: Path) -> tuple[str, ...]:
     """Bind to the oldest runtime's symbols, and take only the newer ones from the archives."""
     return (
-        str(old_runtime / "libstdc++.so.6"),
-        str(old_runtime / "libgcc_s.so.1"),
+        *(str(old_runtime / name) for name in _RUNTIME_LIBRARIES),
         "-lgcc",
         "-static-libstdc++",
         "-Wl,--exclude-libs,libstdc++.a",
     )
 
 
-def _finish(prefix: Path, prefixes: Prefixes) -> list[CondaPackage]:
-    # conda-forge's GCC would write its own prefix into everything that it links.
-    for specs in prefix.glob("lib/gcc/*/*/specs"):
-        write_atomically(specs, re.sub(rb"-rpath [^\s}]+", b"", specs.read_bytes()))
-    _link_plain_names(prefix)
-    return [package for packages in prefixes.values() for package in packages]
+def _write_old_runtime(prefix: Path, platform: Platform, env: Environment) -> None:
+    """Write stubs of GCC's runtime libraries, with only the symbols that our wheels' tag allows."""
+    gcc = [str(prefix / _PLAIN_NAMES / "gcc")]
+    (prefix / _OLD_RUNTIME).mkdir()
+    for name in _RUNTIME_LIBRARIES:
+        library = process.capture([*gcc, f"-print-file-name={name}"], env=env.variables).stdout
+        exports = exports_within(Path(library.strip()), platform.wheel_tag)
+        write_stub(prefix / _OLD_RUNTIME / name, name, exports, gcc, env)
 
 
-def _link_plain_names(prefix: Path) -> None:
+def _link_plain_names(prefix: Path, platform: Platform) -> None:
     """Offer each program under its usual name, without conda's target triplet."""
-    triplet = f"{platform.machine()}-conda-linux-gnu-"
+    triplet = f"{platform}-conda-linux-gnu-"
     programs = {
         program.name.removeprefix(triplet): program.name
         for program in (prefix / "bin").glob(f"{triplet}*")
@@ -157,65 +203,3 @@ def _link_plain_names(prefix: Path) -> None:
             write_atomically(place, script, executable=True)
         else:
             link(place, f"../bin/{program}")
-
-
-def provision_interpreter(python: Release, env: Environment, pins: Pins) -> Path:
-    """Return an interpreter of this version, installing one if need be."""
-    # An installed one would bring its own headers and compiler flags into a locked build.
-    if not pins.is_locked and (installed := find_interpreter(python, env)):
-        return installed
-    install = interpreter_install(python)
-    prefix, _ = install.ensure(env, pins)
-    return prefix / install.essential
-
-
-def repair_interpreter(python: Release, env: Environment, pins: Pins) -> None:
-    """Install our own Python again if it is half deleted, as environments may rest on it."""
-    install = interpreter_install(python)
-    if install.directory(env, pins).folder.exists():
-        install.ensure(env, pins)
-
-
-def interpreter_install(python: Release) -> CondaInstall:
-    """Describe the install of conda-forge's build of this Python."""
-    number = Release(*python)
-    abi = f"python_abi {number}.* *_{abi_tag(python)}"
-    return CondaInstall(
-        Path("pythons", f"cpython-{python}"),
-        [subdir()],
-        f"Python {python} from conda-forge",
-        f"bin/python{python}",
-        lambda fetch: {"": fetch([f"python={number}", abi], "")},
-    )
-
-
-def find_interpreter(python: Release, env: Environment) -> Path | None:
-    """Return an installed Python that can build extensions. Each candidate is started once."""
-    for program in filter(is_program, _candidates(python, env)):
-        with contextlib.suppress(KernelwrightError):
-            found = describe(program, env, isolated=True)
-            is_usual = found.implementation == "cpython" and not found.is_debug_build
-            if is_usual and found.release == python and has_whole_headers(found.include_dir):
-                return found.base_python  # The program may be a shim, or a venv's.
-    return None
-
-
-def _candidates(python: Release, env: Environment) -> Iterator[Path]:
-    name = f"python{python}"
-    yield Path(sys.base_prefix, "bin", name)
-    home = Path(env.get("HOME") or os.path.expanduser("~"))
-    pyenv = Path(env.get("PYENV_ROOT") or home / ".pyenv", "versions")
-    managed = Path(env.get("UV_PYTHON_INSTALL_DIR") or home / ".local/share/uv/python")
-    for collection in (pyenv, managed):
-        yield from sorted(collection.glob(f"*/bin/{name}"), reverse=True)
-    for folder in filter(None, (env.get("PATH") or "").split(os.pathsep)):
-        yield Path(folder, name)
-
-
-def has_whole_headers(include: Path) -> bool:
-    """Whether our GCC can compile with the Python headers in this folder."""
-    config = include / "pyconfig.h"
-    if not (config.is_file() and (include / "Python.h").is_file()):
-        return False
-    # Debian's only forwards to a file in /usr/include, where a compiler with a sysroot never looks.
-    return b"-linux-gnu/python" not in config.read_bytes()

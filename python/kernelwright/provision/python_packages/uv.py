@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import platform
 import re
 import sys
 import sysconfig
@@ -24,8 +23,9 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
 from kernelwright.files import read_json, write_atomically
+from kernelwright.platforms import Platform
 from kernelwright.provision import pins
-from kernelwright.provision.conda.toolchain import provision_interpreter
+from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.home import using_downloads, uv_variables
 from kernelwright.provision.pins import LOCK_NAME, RELOCK, UNLOCKED, PythonPackage
 from kernelwright.provision.python_packages.index_settings import (
@@ -71,6 +71,19 @@ def create_venv(
     Unless `pinned` is None, it may hold only those packages. `options` go to `uv pip install`.
     """
     run(["venv", "--no-project", "--python", interpreter, prefix], f"create {prefix}", env)
+    return install(prefix, requirements, pinned, env, *options, excluded=excluded, access=access)
+
+
+def install(
+    prefix: Path,
+    requirements: Sequence[str],
+    pinned: Sequence[PythonPackage] | None,
+    env: Environment,
+    *options: str,
+    excluded: Sequence[str] = (),
+    access: Access | None = None,
+) -> tuple[str, ...]:
+    """Install into a venv that exists. All else is as for `create_venv`."""
     command = ["pip", "install", f"--python={prefix / 'bin/python'}", *options]
     goal, advice = f"install {', '.join(requirements)}", ""
     lists = {"excludes": excluded}
@@ -95,6 +108,7 @@ def resolve(
     *options: str,
     excluded: Sequence[str] = (),
     access: Access | None = None,
+    platform: Platform | None = None,
 ) -> list[dict[str, Any]]:
     """Return what an install would take, as entries of a pylock.toml.
 
@@ -103,7 +117,7 @@ def resolve(
     with tempfile.TemporaryDirectory(prefix="kernelwright-") as folder:
         result = Path(folder, "pylock.toml")
         command = ["pip", "compile", f"--output-file={result}", "--generate-hashes"]
-        command += [*target_options(python, env), *options]
+        command += [*target_options(python, platform or Platform.here(), env), *options]
         goal, lists = f"find {', '.join(requirements)}", {"excludes": excluded}
         _run_preferring(command, requirements, goal, env, lists=lists, access=access)
         entries: list[dict[str, Any]] = (read_toml(result) or {}).get("packages", [])
@@ -153,15 +167,18 @@ def _run_preferring(
         run(command, goal, env, requirements=relaxed, **options)
 
 
-def target_options(python: Release, env: Environment) -> list[str]:
-    """Return the options that choose packages for this Python on any manylinux machine."""
-    system = f"{platform.machine()}-manylinux_{table('pins')['glibc'].replace('.', '_')}"
+def target_options(python: Release, platform: Platform, env: Environment) -> list[str]:
+    """Return the options that choose packages for this Python on any such manylinux machine."""
     version = f"--python-version={Release(*python)}"
     interpreter = Path(sys.executable)
     if isinstance(python, FreeThreaded) != isinstance(running_python(), FreeThreaded):
         # uv has no option for the GIL, and asks the interpreter.
-        interpreter = provision_interpreter(python, env, UNLOCKED)
-    return [f"--python={interpreter}", version, f"--python-platform={system}"]
+        interpreter = provision_interpreter(python, Platform.here(), env, UNLOCKED)
+    return [f"--python={interpreter}", version, platform_option(platform)]
+
+
+def platform_option(platform: Platform) -> str:
+    return f"--python-platform={platform}-{platform.manylinux}"
 
 
 def site_dir(prefix: Path) -> Path:
@@ -240,7 +257,9 @@ class Preferred(str):
         return self.partition("==")[0]
 
 
-def parse_requirements(texts: Iterable[str], python: Release) -> list[Requirement]:
+def parse_requirements(
+    texts: Iterable[str], python: Release, platform: Platform | None = None
+) -> list[Requirement]:
     """Parse requirements, and return those that apply to this Python, without their markers."""
     applying = []
     for text in texts:
@@ -252,7 +271,7 @@ def parse_requirements(texts: Iterable[str], python: Release) -> list[Requiremen
                 'Write it like "numpy>=2" or "name @ URL".',
                 code="bad-requirement",
             ) from None
-        if applies(requirement, python):
+        if applies(requirement, python, platform=platform):
             requirement.marker = None
             requirement.name = canonicalize_name(requirement.name)
             applying.append(requirement)

@@ -3,7 +3,6 @@
 import functools
 import io
 import os
-import platform
 import re
 import shutil
 import sys
@@ -19,6 +18,7 @@ from packaging.version import Version
 
 from kernelwright.environment import Environment
 from kernelwright.ownership import files_in, scratch_folder
+from kernelwright.platforms import Platform, platform_in
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import Access, torch_access
 from kernelwright.reporting import say
@@ -34,7 +34,7 @@ class Located(NamedTuple):
 
     name: str
     version: str
-    #: The address of each of its wheels for this kind of machine.
+    #: The address of each of its wheels for the platform that was asked for.
     urls: list[str]
     index_url: str | None = None
     hashes: frozenset[str] = frozenset()
@@ -52,6 +52,7 @@ def locate(
     index: str | None,
     env: Environment,
     *,
+    platform: Platform | None = None,
     with_needs: bool = False,
     oldest: bool = False,
 ) -> list[Located]:
@@ -59,7 +60,8 @@ def locate(
 
     Without an index, the user's own is asked. Without a Python, any will do.
     """
-    ask = functools.partial(_locate, requirements, index, env, with_needs, oldest)
+    machine = platform or Platform.here()
+    ask = functools.partial(_locate, requirements, index, machine, env, with_needs, oldest)
     if python:
         return ask(f"== '{Release(*python)}'")
     try:
@@ -74,12 +76,13 @@ def locate(
 def _locate(
     texts: Sequence[str],
     index: str | None,
+    machine: Platform,
     env: Environment,
     with_needs: bool,
     oldest: bool,
     pythons: str,
 ) -> list[Located]:
-    wanted, machine, access = Requirement(texts[0]), platform.machine(), torch_access(index, env)
+    wanted, access = Requirement(texts[0]), torch_access(index, env)
     marker = f"sys_platform == 'linux' and platform_machine == '{machine}'"
     where = [f"{marker} and python_version {pythons}"]
     options: dict[str, Any] = {"environments": where, "required-environments": where}
@@ -120,7 +123,8 @@ def fetch_files(
     python = Release(*max(wheel.pythons, default=sys.version_info[:2]))
     with scratch_folder(folder, "whole-") as whole:
         command = ["pip", "install", "--no-deps", "--only-binary=:all:", f"--target={whole}"]
-        command += [wanted, *uv.target_options(python, env)]
+        platform = platform_in(urlsplit(wheel.urls[0]).path) or Platform.here()
+        command += [wanted, *uv.target_options(python, platform, env)]
         uv.run(command, f"download {wanted}", env, access=torch_access(wheel.index_url, env))
         for member in filter(is_wanted, files_in(whole)):
             (folder / member).parent.mkdir(parents=True, exist_ok=True)

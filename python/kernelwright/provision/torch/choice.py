@@ -3,12 +3,14 @@
 The lock file decides first. Our tables answer next, and an index is asked for what they can't know.
 """
 
+import contextlib
 import functools
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from kernelwright.cell import TorchSource
 from kernelwright.compat import cuda_in_label, cuda_label
 from kernelwright.config import Target
 from kernelwright.config.values import LATEST, NIGHTLY, is_one_torch
@@ -16,9 +18,11 @@ from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, ProvisionError
 from kernelwright.matrix import torch_builds
 from kernelwright.matrix.torch_builds import Pair, complete, usual_torch
+from kernelwright.platforms import Platform
 from kernelwright.provision.pins import LOCK_NAME, active_lock, locked_torches
 from kernelwright.provision.python_packages.uv import NoSuchWheelError
 from kernelwright.provision.python_packages.wheel_parts import Located, locate
+from kernelwright.provision.torch.full_install import place_of
 from kernelwright.versions import Release, known_torches
 
 _OFFLINE_SWITCHES = ("UV_OFFLINE", "UV_NO_INDEX", "PIP_NO_INDEX")
@@ -26,17 +30,24 @@ _IMPATIENT = {"UV_HTTP_TIMEOUT": "5", "UV_HTTP_RETRIES": "1"}
 
 
 class TorchAxis:
-    """Chooses the builds of torch for one project, and collects notes on how it chose."""
+    """Chooses the builds of torch for one project and platform, and notes how it chose."""
 
-    def __init__(self, project: Path, lock_folder: Path, env: Environment) -> None:
-        self._project, self._lock_folder, self._env = project, lock_folder, env
-        self.notes: list[str] = []
+    def __init__(
+        self,
+        project: Path,
+        lock_folder: Path,
+        platform: Platform,
+        notes: list[str],
+        env: Environment,
+    ) -> None:
+        self._project, self._lock_folder, self._platform = project, lock_folder, platform
+        self.notes, self._env = notes, env
 
     def pairs_of(self, target: Target) -> list[Pair]:
         """Return the pairs that a target stands for, with the oldest torch first."""
         wanted = target.torch
         if target.torch_index or target.torch_wheel:
-            return [complete(target, self._project)]
+            return [complete(target, self._project, self._platform)]
         if wanted is None or is_one_torch(wanted):
             return [self._pair(wanted or usual_torch(target.cuda), target.cuda, is_named=True)]
         if wanted == NIGHTLY:
@@ -51,15 +62,17 @@ class TorchAxis:
                 " ".join(advice),
                 code="no-such-torch",
             )
-        pairs = [self._pair(str(each), target.cuda, is_named=False) for each in versions]
-        if wanted == LATEST:
-            return ([pair for pair in pairs if not pair.problem] or pairs)[-1:]
-        return pairs
+        pairs = []
+        for version in reversed(versions):
+            pairs.append(self._pair(str(version), target.cuda, is_named=False))
+            if wanted == LATEST and not pairs[-1].problem:
+                return pairs[-1:]
+        return pairs[:1] if wanted == LATEST else pairs[::-1]
 
     @functools.cached_property
     def _locked(self) -> list[tuple[Version, Release]]:
         lock = active_lock(self._lock_folder, self._env)
-        return locked_torches(lock) if lock else []
+        return locked_torches(lock, self._platform) if lock else []
 
     def _versions_in(self, wanted: SpecifierSet) -> list[Version]:
         """Return the newest patch that the range admits of each minor release."""
@@ -89,6 +102,40 @@ class TorchAxis:
         return versions
 
     def _pair(self, version: str, cuda: Release | None, *, is_named: bool) -> Pair:
+        """Pair one version with a CUDA. Indexes often lack other platforms, so there it asks."""
+        pair = self._listed_pair(version, cuda, is_named=is_named)
+        if pair.problem or not self._platform.tags or self._exists(pair.torch):
+            return pair
+        problem = f"{place_of(pair.torch)} has no CUDA build of torch {pair.torch.version}"
+        return pair._replace(problem=f"For {self._platform}, {problem}.{self._those_that_exist}")
+
+    def _exists(self, torch: TorchSource) -> bool:
+        """Whether its index has this torch with CUDA. If that can't be asked, our tables serve."""
+        if any(str(locked) == torch.version for locked, _ in self._locked):
+            return True
+        if not (torch.index or torch_builds.has_cuda_on_pypi(torch.release, torch.platform)):
+            return False
+        try:
+            return bool(self._ask(f"=={torch.version}", torch.index))
+        except ProvisionError:
+            self.notes.append(
+                f"An index could not be asked which torch it has for {self._platform}, so our "
+                f"tables serve.{self._those_that_exist}"
+            )
+            return True
+
+    @functools.cached_property
+    def _those_that_exist(self) -> str:
+        """A sentence that names the CUDA builds on the user's index, if it has any."""
+        versions: list[str] = []
+        with contextlib.suppress(ProvisionError):
+            while found := self._ask(f"<{Release.of(versions[0])}" if versions else "", None):
+                if not torch_builds.has_cuda_on_pypi(Release.of(found[0].version), self._platform):
+                    break
+                versions.insert(0, found[0].version)
+        return f" The package index has CUDA builds of {', '.join(versions)}." if versions else ""
+
+    def _listed_pair(self, version: str, cuda: Release | None, *, is_named: bool) -> Pair:
         """Pair one version with `cuda`, or else with the CUDA of its usual build."""
         parsed = Version(version)
         if parsed.local == "cpu":
@@ -100,20 +147,21 @@ class TorchAxis:
         if parsed.is_devrelease and not parsed.local:
             version += f"+{cuda_label(cuda or _newest_usual_cuda())}"
         cuda = cuda or cuda_in_label(version) or self._usual_cuda(parsed)
-        pair = complete(Target(cuda, version), self._project)
+        pair = complete(Target(cuda, version), self._project, self._platform)
         built_for = cuda_in_label(version)
         if built_for and (Version(version), pair.cuda) in self._locked:
             return self._from_pytorch(pair, built_for)
         if Version(version).local:
             return pair._replace(torch=torch_builds.with_index(pair.torch, self._env))
-        if pair.cuda == torch_builds.pypi_cuda(pair.torch.release):
+        if pair.cuda == torch_builds.pypi_cuda(pair.torch.release, self._platform):
             return pair
         return self._other_build(pair, is_named=is_named)
 
     def _other_build(self, pair: Pair, *, is_named: bool) -> Pair:
         """Find the build for a pair which, by our tables, is not the one on PyPI."""
         version, release = Version(pair.torch.version), pair.torch.release
-        on_pypi, published = torch_builds.pypi_cuda(release), torch_builds.published_cudas(release)
+        on_pypi = torch_builds.pypi_cuda(release, self._platform)
+        published = torch_builds.published_cudas(release, self._platform)
         for locked, cuda in self._locked:
             if cuda == pair.cuda and Version(locked.public) == version:
                 return self._from_pytorch(pair, cuda) if locked.local else pair
@@ -140,13 +188,13 @@ class TorchAxis:
         )
 
     def _from_pytorch(self, pair: Pair, cuda: Release) -> Pair:
-        return pair._replace(torch=torch_builds.from_pytorch(pair.torch.version, cuda, self._env))
+        return pair._replace(torch=torch_builds.from_pytorch(pair.torch, cuda, self._env))
 
     def _usual_cuda(self, version: Version) -> Release | None:
         """Return the CUDA of a release's usual build, if the tables, lock or index know it."""
         release = Release(version.major, version.minor)
         if release <= max(known_torches()):
-            return torch_builds.usual_cuda(release)
+            return torch_builds.usual_cuda(release, self._platform)
         for locked, cuda in sorted(self._locked):
             if Version(locked.public) == version:
                 return cuda
@@ -190,7 +238,7 @@ class TorchAxis:
             if self._env.switch(switch):
                 raise ProvisionError(f"No index is asked, as {switch} is set.")
         variables = tuple({**_IMPATIENT, **self._env.variables}.items())
-        answer = ask_index(specifier, index, needs_for, variables)
+        answer = ask_index(specifier, index, needs_for, self._platform, variables)
         if isinstance(answer, ProvisionError):
             raise answer
         return answer
@@ -201,6 +249,7 @@ def ask_index(
     specifier: str,
     index: str | None,
     needs_for: Release | None,
+    platform: Platform,
     variables: tuple[tuple[str, str], ...],
 ) -> list[Located] | ProvisionError:
     """Return the newest torch in a range, with what it needs under a Python, or else the failure.
@@ -209,7 +258,8 @@ def ask_index(
     """
     env = Environment(dict(variables), read_only=True)
     try:
-        return locate([f"torch{specifier}"], needs_for, index, env, with_needs=bool(needs_for))
+        wanted, with_needs = [f"torch{specifier}"], bool(needs_for)
+        return locate(wanted, needs_for, index, env, platform=platform, with_needs=with_needs)
     except NoSuchWheelError:
         return []
     except ProvisionError as error:

@@ -1,6 +1,7 @@
 """The large environment that holds one torch, which every project's build shares."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 
 from kernelwright import process
@@ -8,9 +9,9 @@ from kernelwright.cell import TorchSource
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError
 from kernelwright.files import read_json, write_json
-from kernelwright.provision.conda.toolchain import provision_interpreter
+from kernelwright.provision.conda.interpreter import provision_interpreter
 from kernelwright.provision.install_dir import InstallDir
-from kernelwright.provision.pins import UNLOCKED, Pins, PythonPackage, subdir
+from kernelwright.provision.pins import UNLOCKED, Pins, PythonPackage
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.index_settings import clean_variables, torch_access
 from kernelwright.provision.python_packages.wheel_parts import locate
@@ -25,8 +26,9 @@ _HASHES = "kernelwright-hashes.json"
 
 def torch_dir(python: Release, source: TorchSource, env: Environment, pins: Pins) -> InstallDir:
     """Return the install's folder. Under a lock, the usual one serves if it holds the same."""
-    stem = env.home / "envs" / f"torch-{source.release}-py{python}"
-    description = f"torch {source.version} for Python {python} from {place_of(source)}"
+    stem = env.home / "envs" / source.platform.qualified(f"torch-{source.release}-py{python}")
+    for_python = f"Python {python}{source.platform.remark}"
+    description = f"torch {source.version} for {for_python} from {place_of(source)}"
     usual = InstallDir.named(stem, source_identity(source), description, "bin/python")
     if pins.torch is None or _holds(usual, pins.torch):
         return usual
@@ -53,7 +55,7 @@ def source_identity(source: TorchSource) -> list[str]:
         message = f"The torch wheel {source.wheel} does not exist."
         raise InputError(message, "Correct its path.", code="no-torch")
     stamp = str(stamp_of(source.wheel)) if source.wheel else ""  # A hash would cost seconds.
-    return [subdir(), requirement_of(source), source.index or "", stamp]
+    return [source.platform.conda_subdir, requirement_of(source), source.index or "", stamp]
 
 
 def installed_torch(python: Release, source: TorchSource, env: Environment) -> TorchInstall | None:
@@ -69,16 +71,19 @@ def provision_torch(
     directory = torch_dir(python, source, env, pins)
 
     def install() -> tuple[str, ...]:
-        interpreter = provision_interpreter(python, env, pins)
+        interpreter = provision_interpreter(python, source.platform, env, pins)
         wanted, access = [requirement_of(source), "numpy"], torch_access(source.index, env)
+        find = functools.partial(
+            locate, python=python, index=source.index, env=env, platform=source.platform
+        )
         if source.index:
             # uv would go on to the user's own index if this one had no torch at all.
-            locate(wanted[:1], python, source.index, env)
+            find(wanted[:1])
         packages = uv.create_venv(
             directory.folder, interpreter, wanted, pins.torch, env, access=access
         )
         with contextlib.suppress(ProvisionError):  # Without hashes, a lock only installs it again.
-            found = locate(wanted, python, source.index, env, with_needs=True)
+            found = find(wanted, with_needs=True)
             hashes = {f"{each.name}=={each.version}": sorted(each.hashes) for each in found}
             write_json(directory.folder / _HASHES, hashes)
         _check_import(directory, env)

@@ -10,17 +10,15 @@ import re
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from kernelwright import process
 from kernelwright.binary.torch_exports import (
     LINKED_LIBRARY,
-    Library,
     TorchExports,
     linked_libraries,
 )
@@ -30,8 +28,10 @@ from kernelwright.errors import InputError, ProvisionError
 from kernelwright.files import digest, locked, read_json, write_atomically
 from kernelwright.matrix.torch_builds import with_index
 from kernelwright.ownership import scratch_folder
+from kernelwright.platforms import Platform
 from kernelwright.provision.home import hold, using_installs
 from kernelwright.provision.install_dir import InstallDir
+from kernelwright.provision.link_stubs import FUNCTION, Export, write_stub
 from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.python_packages import uv
 from kernelwright.provision.python_packages.wheel_parts import Located, fetch_files, locate
@@ -59,29 +59,37 @@ class TorchFinder:
     index: str | None
     env: Environment
 
-    def __call__(self, specifier: SpecifierSet, python: Release | None) -> list[TorchChoice]:
+    def __call__(
+        self, specifier: SpecifierSet, python: Release | None, platform: Platform
+    ) -> list[TorchChoice]:
         if self.given:
-            return list(map(self._given, self.given))
-        oldest, newest = (self._admitted(specifier, end, python) for end in ("oldest", "newest"))
+            return [self._given(each, platform) for each in self.given]
+        oldest, newest = (
+            self._admitted(specifier, end, python, platform) for end in ("oldest", "newest")
+        )
         if oldest.exports and newest.exports and oldest.exports.version == newest.exports.version:
             return [oldest._replace(origin="the only one that it admits")]
         return [oldest, newest]
 
-    def _given(self, torch: TorchSource | TorchInstall) -> TorchChoice:
+    def _given(self, torch: TorchSource | TorchInstall, platform: Platform) -> TorchChoice:
         name = f"torch {torch.version}"
         if isinstance(torch, TorchSource):
             try:
-                return TorchChoice("as given", provision_exports(torch, self.env))
+                source = replace(torch, platform=platform)
+                return TorchChoice("as given", provision_exports(source, self.env))
             except ProvisionError as error:
                 return TorchChoice(name, None, error.message)
         if not exports_of(torch).libraries:
             return TorchChoice(name, None, f"{torch.library_dir} holds none of its libraries.")
         return TorchChoice("as installed", exports_of(torch))
 
-    def _admitted(self, specifier: SpecifierSet, end: str, python: Release | None) -> TorchChoice:
+    def _admitted(
+        self, specifier: SpecifierSet, end: str, python: Release | None, platform: Platform
+    ) -> TorchChoice:
         try:
-            version = _admitted_version(specifier, end, python, self.index, self.env)
-            exports = provision_exports(TorchSource(_in_full(version), self.index), self.env)
+            version = _admitted_version(specifier, end, python, platform, self.index, self.env)
+            source = TorchSource(_in_full(version), self.index, platform=platform)
+            exports = provision_exports(source, self.env)
         except ProvisionError as error:
             return TorchChoice(
                 f"the {end} torch that it admits", None, error.message, is_given=False
@@ -135,7 +143,12 @@ def provision_exports(source: TorchSource, env: Environment) -> TorchExports:
 
 
 def _admitted_version(
-    specifier: SpecifierSet, end: str, python: Release | None, index: str | None, env: Environment
+    specifier: SpecifierSet,
+    end: str,
+    python: Release | None,
+    platform: Platform,
+    index: str | None,
+    env: Environment,
 ) -> str:
     """Return the oldest or the newest torch on the index that `specifier` admits.
 
@@ -145,13 +158,15 @@ def _admitted_version(
         with contextlib.suppress(InvalidVersion):
             if clause.operator == "==" and Version(clause.version) in specifier:
                 return clause.version
-    key = digest(str(specifier), end, str(python), index or "")[:16]
+    key = digest(str(specifier), end, str(python), index or "", *platform.tags)[:16]
     file = env.home / "torch-exports" / f"admitted-{key}.json"
     earlier: str = (read_json(file) or {}).get("version", "")
     if earlier and 0 <= time.time() - file.stat().st_mtime < _SECONDS_TO_TRUST_AN_ANSWER:
         return earlier
     try:
-        (found,) = locate([f"torch{specifier}"], python, index, env, oldest=end == "oldest")
+        (found,) = locate(
+            [f"torch{specifier}"], python, index, env, platform=platform, oldest=end == "oldest"
+        )
     except ProvisionError:
         if earlier:
             return earlier
@@ -176,7 +191,9 @@ def _download(source: TorchSource, env: Environment) -> TorchExports:
     if source.wheel:
         wheel = Located("torch", source.version, [source.wheel.absolute().as_uri()])
     else:
-        (wheel,) = locate([requirement_of(source)], None, source.index, env)
+        (wheel,) = locate(
+            [requirement_of(source)], None, source.index, env, platform=source.platform
+        )
     say(f"Reading the exports of torch {wheel.version}, once")
     # A gigabyte, for which a temporary folder in memory may have no room.
     with scratch_folder(env.home, ".torch-") as folder:
@@ -201,7 +218,6 @@ _WANTED = re.compile(
     r"|torch/share/cmake/Torch/TorchConfig\.cmake|torch-[^/]+\.dist-info/METADATA"
 )
 _NO_IMPORT = f'raise ImportError("This build has only torch\'s headers. Set {FULL_TORCH}=1.")\n'
-_THREAD_LOCAL = 6
 _DOWNLOADS_AT_ONCE = 4
 
 
@@ -244,22 +260,5 @@ def write_stubs(exports: TorchExports, folder: Path, host: HostCompiler, env: En
     for name in sorted(exports.libraries, key=lambda each: len(exports.loaded_with([each]))):
         library = exports.libraries[name]
         needed = [folder / each for each in library.needed if (folder / each).exists()]
-        command: process.Command = [*host.cc, "-shared", "-nostdlib", "-s", f"-Wl,-soname,{name}"]
-        with scratch_folder(folder, "stub-") as scratch:
-            source = scratch / f"{name}.s"
-            write_atomically(source, _assembly(library))
-            inputs: process.Command = [source, "-Wl,--no-as-needed", *needed]
-            process.capture([*command, *inputs, "-o", folder / name], env=env.variables)
-
-
-def _assembly(library: Library) -> str:
-    lines = ['.section .note.GNU-stack,"",%progbits']
-    for name in sorted(library.exported):
-        kind = library.types.get(name)
-        # Those without a type, such as _end, are the linker's own.
-        if kind != 0 and re.fullmatch(r"[\w.$]+", name, re.ASCII):
-            section, word = (".text", "function") if kind is None else (".bss", "object")
-            if kind == _THREAD_LOCAL:
-                section, word = '.section .tbss,"awT",%nobits', "tls_object"
-            lines.append(f"{section}; .globl {name}; .type {name},%{word}; {name}: .zero 4")
-    return "\n".join(lines) + "\n"
+        symbols = [Export(each, library.types.get(each, FUNCTION)) for each in library.exported]
+        write_stub(folder / name, name, symbols, host.cc, env, needed)

@@ -1,0 +1,32 @@
+"""Tell the programs of a build that it is for another platform.
+
+The build script needs no telling, as it runs in that platform's Python. The programs that it starts
+run natively, and would take this machine for the target.
+"""
+
+import shlex
+import shutil
+from pathlib import Path
+
+from kernelwright.files import link, write_atomically
+from kernelwright.launcher.settings import EMULATOR_VARIABLE
+from kernelwright.platforms import Platform
+
+_CMAKE_TOOLCHAIN = """\
+set(CMAKE_SYSTEM_NAME Linux)
+set(CMAKE_SYSTEM_PROCESSOR {platform})
+set(CMAKE_CROSSCOMPILING_EMULATOR "$ENV{{{variable}}}")
+"""
+
+
+def prepare_crossing(platform: Platform, emulator: Path, shims: Path) -> dict[str, str]:
+    """Add to the folder of shims, and return the variables that the build needs."""
+    uname = shlex.quote(shutil.which("uname") or "/bin/uname")
+    script = f'#!/bin/sh\n{uname} "$@" | sed s/{Platform.here()}/{platform}/g\n'
+    write_atomically(shims / "uname", script, executable=True)
+    # The emulator's own path may have characters that a Makefile can't take.
+    link(shims / emulator.name, emulator)
+    toolchain = shims.with_name("toolchain.cmake")
+    text = _CMAKE_TOOLCHAIN.format(platform=platform, variable=EMULATOR_VARIABLE)
+    write_atomically(toolchain, text)
+    return {EMULATOR_VARIABLE: str(shims / emulator.name), "CMAKE_TOOLCHAIN_FILE": str(toolchain)}
