@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import itertools
 import json
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,12 +55,18 @@ class Budget(NamedTuple):
             yield
 
     @contextlib.contextmanager
-    def holding_idle(self, most: int, bytes_per_core: int) -> Iterator[int]:
-        """Take up to `most` cores that nobody is using or waiting for, and yield how many."""
+    def holding_threads(self, most: int, bytes_each: int) -> Iterator[int]:
+        """Make room for up to `most` further threads of a running step, and yield how many.
+
+        If the budget is the whole machine, they need only memory: the kernel shares out the cores,
+        and gives them those that come free later. Otherwise each needs a core that is idle now.
+        """
+        is_whole_machine = self.total.cores == len(os.sched_getaffinity(0))
+        take = self._take if is_whole_machine else self._take_if_idle
         with contextlib.ExitStack() as stack:
-            taken = 0
+            taken, claim = 0, Claim(int(not is_whole_machine), bytes_each)
             with contextlib.suppress(OSError):
-                while taken < most and (slot := self._take_if_idle(Claim(1, bytes_per_core))):
+                while taken < most and (slot := take(claim)):
                     stack.enter_context(slot)
                     taken += 1
             yield taken

@@ -26,7 +26,7 @@ from kernelwright.reporting import to_stderr
 MESSAGES = "messages"
 #: The file in which the assembler lists what it read.
 ASSEMBLER_INPUTS = "assembler.d"
-#: A step that has this option with the value 1 is given idle cores as further threads.
+#: A step that has this option with the value 1 is given further threads.
 THREADS_OPTION = "--split-compile"
 
 _OUT_OF_MEMORY = re.compile(
@@ -283,14 +283,13 @@ class Runner:
     ) -> process.Measured:
         """Wait until the claim fits the budget, run the command, and record its cost."""
         one_thread = f"{THREADS_OPTION}=1"
-        # Half of the cores are left for the other archs, which tend to get here at the same time.
-        most_threads = min(max(self.settings.cores // 2, 2), _MOST_THREADS)
+        most_threads = min(self.settings.cores, _MOST_THREADS)
         wanted = most_threads - 1 if one_thread in command and name == "ptxas" else 0
         budget, stop = self._budget, control.stop if control else None
-        with budget.holding(claim), budget.holding_idle(wanted, _BYTES_PER_THREAD) as idle:
+        with budget.holding(claim), budget.holding_threads(wanted, _BYTES_PER_THREAD) as more:
             if self.abandoned.is_set() or (stop and stop.is_set()):
                 raise StepFailed("")
-            threads = f"{THREADS_OPTION}={1 + idle}"
+            threads = f"{THREADS_OPTION}={1 + more}"
             command = [threads if word == one_thread else word for word in command]
             started = time.time()
             if control:

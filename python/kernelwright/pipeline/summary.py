@@ -16,6 +16,7 @@ from kernelwright.launcher.events import Cubins, Step, Unshared
 from kernelwright.launcher.journal import Journal
 from kernelwright.ownership import remove_recognised
 from kernelwright.pipeline.dist import Dist, Entry
+from kernelwright.platforms import Platform, platform_in
 from kernelwright.project.combined_wheels import CHANNEL
 from kernelwright.text import size_text, table_text
 
@@ -133,6 +134,8 @@ def _next_step(rows: Sequence[_Row], folder: Path, logs: Path) -> str:
             "Next: mend the error above, and build again. What was compiled is kept."
         )
     choice = [row for row in rows if row.wheel.startswith(f"{CHANNEL}/")] or rows
+    if all(platform_in(row.wheel) not in (None, Platform.here()) for row in choice):
+        return "Next: run the tests under emulation with `kernelwright test-wheels`."
     wheel = shlex.quote(str(folder / choice[0].wheel)) if len(choice) == 1 else "WHEEL"
     return (
         f"Next: test on a GPU with `kernelwright test-gpu`, or install with\n  pip install {wheel}"

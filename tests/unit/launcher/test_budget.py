@@ -43,7 +43,7 @@ def budget_of(build, tmp_path):
 def test_another_builds_long_steps_leave_one_core_but_no_more(tmp_path, monkeypatch):
     monkeypatch.setattr("kernelwright.launcher.budget.PATIENCE_SECONDS", 0)
     long, short = budget_of("long", tmp_path), budget_of("short", tmp_path)
-    with long.holding(Claim(2, 1)), short.holding(Claim(1, 1)), short.holding_idle(1, 1) as more:
+    with long.holding(Claim(2, 1)), short.holding(Claim(1, 1)), short.holding_threads(1, 9) as more:
         assert more == 0
 
 

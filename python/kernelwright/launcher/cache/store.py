@@ -20,6 +20,7 @@ MOST_ENTRY_BYTES = 1 << 30
 
 _MAGIC = b"kernelwright-entry-1\n"
 _CHECKSUM_END = len(_MAGIC) + hashlib.sha256().digest_size
+_PIECE_BYTES, _ZLIB_HEADER = 8 << 20, b"\x78\x01"
 _MOST_HEADER_BYTES = 1 << 16
 
 Entry = dict[str, bytes]
@@ -75,8 +76,25 @@ def read_stored(path: Path) -> bytes:
 
 def pack(key: str, entry: Mapping[str, bytes]) -> bytes:
     sizes = json.dumps({name: len(data) for name, data in entry.items()}).encode()
-    body = zlib.compress(b"".join([sizes, b"\n", *entry.values()]), 1)
+    body = _compressed(b"".join([sizes, b"\n", *entry.values()]))
     return _MAGIC + _checksum(key, body) + body
+
+
+def _compressed(data: bytes) -> bytes:
+    """Return one zlib stream. A large one is made in pieces side by side, as a build waits."""
+    if len(data) <= _PIECE_BYTES:
+        return zlib.compress(data, 1)
+    from concurrent.futures import ThreadPoolExecutor
+
+    def piece(start: int) -> bytes:
+        deflater = zlib.compressobj(1, wbits=-zlib.MAX_WBITS)
+        packed = deflater.compress(memoryview(data)[start : start + _PIECE_BYTES])
+        is_last = start + _PIECE_BYTES >= len(data)
+        return packed + deflater.flush(zlib.Z_FINISH if is_last else zlib.Z_SYNC_FLUSH)
+
+    with ThreadPoolExecutor(8) as pool:
+        pieces = pool.map(piece, range(0, len(data), _PIECE_BYTES))
+        return b"".join([_ZLIB_HEADER, *pieces, zlib.adler32(data).to_bytes(4, "big")])
 
 
 def unpack(key: str, stored: bytes) -> Entry | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kernelwright.launcher.shares import MustBeWhole
 
 _FUNCTION_START = re.compile(
-    rb"^(?:\.visible |\.weak )?\.(?:entry|func) +(?:\([^()]*\) )?([\w$]+)\(", re.MULTILINE
+    rb"\n\.(?:visible \.|weak \.)?(?:entry|func) +(?:\([^()]*\) )?([\w$]+)\("
 )
 _PREAMBLE = re.compile(rb".*?\n\.address_size \d+\n\n", re.DOTALL)
 _STATEMENT = re.compile(rb"[^;]*;\n")
@@ -22,15 +22,18 @@ _IDLE_LINE = re.compile(
 _TABLES_START = re.compile(rb"\n\}\n(?=\t\.(?:file|section)\t)")
 _FILE = re.compile(rb"\t\.file\t(\d+) (.*)\n")
 _STRING = re.compile(rb"\$L__info_string(\d+):\n((?:\.b8 .*\n)+)")
-_LOCAL_NAME = re.compile(rb"(\$L__BB|__local_depot)\d+")
-_CALL_NUMBER = re.compile(rb"(?<= // callseq )\d+")
+# Patterns that begin with plain text are far faster, and a module can have 100 MB.
+_LOCAL_NAMES = {
+    name: re.compile(re.escape(name) + rb"\d+") for name in (b"$L__BB", b"__local_depot")
+}
+_CALL_NUMBER = re.compile(rb" // callseq (\d+)")
 _POSITION = re.compile(rb"\t\.loc\t[^\n]*")
 _POSITION_PARTS = re.compile(
     rb"\t\.loc\t(\d+)( \d+ \d+)"
     rb"(?:, function_name \$L__info_string(\d+), inlined_at (\d+)( \d+ \d+))?"
 )
 #: These are numbered through the module too, in ways that no share shows.
-_OTHER_NUMBERED = re.compile(rb"\$L__(?!BB|info_string)|prototype_\d|__T\d")
+_OTHER_NUMBERED = (rb"\$L__(?!BB|info_string)", rb"prototype_\d", rb"__T\d")
 
 
 class Function(NamedTuple):
@@ -64,14 +67,14 @@ def read_module(ptx: bytes) -> Module:
     preamble = _PREAMBLE.match(ptx)
     if not (preamble and starts):
         raise MustBeWhole("it has no kernels")
-    ends = [*(each.start() for each in starts[1:]), end]
+    offsets = [*(each.start() + 1 for each in starts), end]
     functions = {
-        start[1]: Function(ptx[start.start() : until], files, strings)
-        for start, until in zip(starts, ends, strict=True)
+        start[1]: Function(ptx[offsets[index] : offsets[index + 1]], files, strings)
+        for index, start in enumerate(starts)
     }
-    declarations = _STATEMENT.findall(ptx, preamble.end(), starts[0].start())
+    declarations = _STATEMENT.findall(ptx, preamble.end(), offsets[0])
     module = Module(preamble[0], declarations, functions)
-    if _OTHER_NUMBERED.search(ptx, 0, end):
+    if any(re.compile(each).search(ptx, 0, end) for each in _OTHER_NUMBERED):
         raise MustBeWhole("its PTX has names that are numbered through the whole source")
     if write_module(module) != ptx:
         raise MustBeWhole("its PTX is not understood")
@@ -96,11 +99,15 @@ class _Numbering:
         self._files: dict[bytes, int] = {}
         self._strings: dict[bytes, int] = {}
         self._calls = 0
+        #: The new form of each `.loc` line, for each module's tables.
+        self._positions: dict[int, dict[bytes, bytes]] = {}
 
     def texts_of(self, functions: Iterable[Function]) -> list[bytes]:
         texts = []
         for number, function in enumerate(functions):
-            text = _LOCAL_NAME.sub(rb"\g<1>%d" % number, function.text)
+            text = function.text
+            for name, numbered in _LOCAL_NAMES.items():
+                text = numbered.sub(b"%s%d" % (name, number), text)
             texts.append(_POSITION.sub(self._position_in(function), self._with_calls(text)))
         return texts
 
@@ -118,10 +125,10 @@ class _Numbering:
             return text
         shift = self._calls - numbers[0]
         self._calls += len(numbers)
-        return _CALL_NUMBER.sub(lambda found: b"%d" % (int(found[0]) + shift), text)
+        return _CALL_NUMBER.sub(lambda found: b" // callseq %d" % (int(found[1]) + shift), text)
 
     def _position_in(self, function: Function) -> Callable[[re.Match[bytes]], bytes]:
-        known: dict[bytes, bytes] = {}
+        known = self._positions.setdefault(id(function.files), {})
 
         def file(old: bytes) -> int:
             return self._files.setdefault(function.files.get(old, b""), len(self._files) + 1)

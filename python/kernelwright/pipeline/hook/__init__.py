@@ -62,7 +62,15 @@ class _AfterImport:
             run = loader.exec_module
 
             def run_and_patch(module: ModuleType) -> None:
-                run(module)
+                # Collecting would take a fifth of the time to import torch.
+                was_collecting = gc.isenabled()
+                gc.disable()
+                try:
+                    run(module)
+                finally:
+                    if was_collecting:
+                        gc.freeze()
+                        gc.enable()
                 self._patches[name](module)
 
             loader.exec_module = run_and_patch
