@@ -103,7 +103,7 @@ class Control:
 
     def __init__(self, stop: threading.Event | None = None) -> None:
         self.stop = stop or threading.Event()
-        #: When its program started and ended, and when it wrote each output.
+        #: When its program started and ended, and when it last wrote to each file.
         self.started = self.ended = 0.0
         self.written: dict[str, float] = {}
 
@@ -168,7 +168,7 @@ class Runner:
                 _refuse_embedded_files(folder)
             entry = step.collect(folder, messages)
             if control:
-                control.written = {name: (folder / name).stat().st_mtime for name in step.outputs}
+                control.written = {each.name: each.stat().st_mtime for each in folder.iterdir()}
             return entry
 
     def recall(self, key: str) -> Entry | None:

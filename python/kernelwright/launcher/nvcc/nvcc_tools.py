@@ -40,6 +40,8 @@ HOST_CODE, STUB, PTX, IR, CUBIN = "host.cpp", "stub.c", "code.ptx", "code.ltoir"
 FATBIN, FATBIN_SOURCE = "fatbin", "fatbin.c"
 TEXT = "text.cpp1.ii"  # sccache knows cicc's input by this ending.
 MODULE_ID = "module_id"
+#: No step reads this. It is the one file that cicc finishes when its front end does.
+FRONT_END_NOTES = "device.c"
 
 #: Below this much PTX, ptxas ends before more threads would help.
 _THREADED_PTX_BYTES = 1 << 20
@@ -217,7 +219,7 @@ class NvccTools:
         values = {
             "--include_file_name": FATBIN_SOURCE,
             "--stub_file_name": STUB,
-            "--gen_c_file_name": "device.c",
+            "--gen_c_file_name": FRONT_END_NOTES,
             "--gen_device_file_name": "device.gpu",
             "-o": PTX,
         }

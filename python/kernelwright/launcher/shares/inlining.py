@@ -4,8 +4,8 @@ It inlines a large function at its last remaining call, and nowhere else. So a s
 the whole compile would call. With `OPTION`, cicc reports the cost on which each decision rests.
 """
 
-import collections
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 OPTION = "-inline-info"
@@ -21,29 +21,43 @@ _WITH_BONUS = -5_000
 
 
 class Inlining(NamedTuple):
-    #: The functions about which cicc decided by itself.
-    judged: set[bytes]
-    #: Those of them for which the number of callers may have counted.
-    doubtful: set[bytes]
+    #: The cost of each call that cicc chose to inline, in order, by the function.
+    costs: dict[bytes, list[int]]
+    #: The functions that it refused at some call, or inlined only thanks to the bonus.
+    large: set[bytes]
+
+    @property
+    def judged(self) -> set[bytes]:
+        return self.costs.keys() | self.large
 
 
 def read_remarks(messages: bytes) -> tuple[Inlining, bytes]:
     """Return what the remarks say, and the other messages."""
-    costs: dict[bytes, list[int]] = collections.defaultdict(list)
-    doubtful = set()
+    found = Inlining({}, set())
     for remark in _REMARK.findall(messages):
         if _IS_FORCED.search(remark) or not (decision := _DECISION.search(remark)):
             continue
         callee, is_refused, reason = decision.groups()
         measured = _COST.search(reason)
         if is_refused or not measured:
-            doubtful.add(callee)
+            found.large.add(callee)
             continue
         cost, threshold = map(int, measured.groups())
-        costs[callee].append(cost)
+        found.costs.setdefault(callee, []).append(cost)
         if cost + (_LAST_CALL_BONUS if cost < _WITH_BONUS else 0) >= threshold:
-            doubtful.add(callee)
-    # Each function has a last call. If no cost shows the bonus, it may have hidden a huge one.
-    doubtful.update(callee for callee, seen in costs.items() if min(seen) >= _WITH_BONUS)
+            found.large.add(callee)
     others = _REMARK.sub(b"", messages)
-    return Inlining({*costs, *doubtful}, doubtful), others if others.strip() else b""
+    return found, others if others.strip() else b""
+
+
+def doubtful_in(shares: Sequence[Inlining]) -> set[bytes]:
+    """Return the functions for which the number of callers may have counted in some share."""
+    doubtful = {callee for share in shares for callee in share.large}
+    calls = [each for share in shares for each in share.costs.items()]
+    without_bonus = {(callee, cost) for callee, costs in calls for cost in costs[:-1]}
+    for callee, costs in calls:
+        # An ordinary cost at the last call may be a huge one less the bonus, unless a call that
+        # can't have had the bonus cost just as much.
+        if min(costs) >= _WITH_BONUS and (callee, costs[-1]) not in without_bonus:
+            doubtful.add(callee)
+    return doubtful

@@ -12,7 +12,7 @@ from kernelwright.launcher.nvcc.key_text import with_fixed_handle
 from kernelwright.launcher.nvcc.nvcc_tools import PTX, STUB
 from kernelwright.launcher.shares import MustBeWhole
 from kernelwright.launcher.shares.guards import LEFT_OUT
-from kernelwright.launcher.shares.inlining import Inlining, read_remarks
+from kernelwright.launcher.shares.inlining import Inlining, doubtful_in, read_remarks
 from kernelwright.launcher.shares.modules import (
     Function,
     Module,
@@ -54,7 +54,7 @@ def join(shares: Sequence[Share]) -> Entry:
     if any(each.stub != first.stub for each in shares):
         raise MustBeWhole("its kernels bring device variables or other kernels into being")
     judged = collections.Counter(name for each in shares for name in each.inlining.judged)
-    if any(judged[name] > 1 for each in shares for name in each.inlining.doubtful):
+    if any(judged[name] > 1 for name in doubtful_in([each.inlining for each in shares])):
         raise MustBeWhole("its kernels have a large or non-inlined function in common")
 
     modules = [each.module for each in shares]

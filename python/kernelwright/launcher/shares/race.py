@@ -6,14 +6,14 @@ share costs in any case, and what each kernel adds. It is also the first share.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from kernelwright.files import digest
 from kernelwright.launcher.cache.store import Entry
 from kernelwright.launcher.events import Shares
-from kernelwright.launcher.nvcc.nvcc_tools import STUB, TEXT
+from kernelwright.launcher.nvcc.nvcc_tools import FRONT_END_NOTES, TEXT
 from kernelwright.launcher.shares import MustBeWhole, inlining
 from kernelwright.launcher.shares.guards import GuardedText
 from kernelwright.launcher.shares.joining import Share, join
@@ -137,14 +137,21 @@ class _Race:
         refusal = digest("whole", runner.source, self._step.arch, *samples[0].module.functions)
         if not runner.settings.shares and (known := runner.store.get(refusal)):
             raise MustBeWhole(known["why"].decode())
+        # GCC can start on the stubs now, but must not take a core that a share is about to need.
+        offer_stub = functools.cache(lambda: self._on_early_stub(samples[0].stub))
         # If the join may well be refused, the whole compile runs on beside the shares.
-        is_promising = not any(each.inlining.doubtful for each in samples)
-        count = min(len(left), runner.settings.shares or self._wait_for_cores(cost, is_promising))
+        is_promising = not inlining.doubtful_in([each.inlining for each in samples])
+        wanted = runner.settings.shares or self._wait_for_cores(cost, is_promising, offer_stub)
+        count = min(len(left), wanted)
         if is_promising:
             self._whole.stop.set()
         texts = [guarded.with_only(left[first::count]) for first in range(count)]
         try:
-            made = join([*samples, *self._side_by_side(texts)])
+            with ThreadPoolExecutor(count) as pool:
+                shares = pool.map(lambda it: self._share(it, Control(self._shares.stop)), texts)
+                self._shares.stop.wait(_POLL_SECONDS)
+                offer_stub()
+                made = join([*samples, *shares])
         except MustBeWhole as reason:
             runner.store.put(refusal, {"why": str(reason).encode()})
             raise
@@ -155,7 +162,6 @@ class _Race:
         """Compile at least one kernel. Return the shares, the kernels that are left, and costs."""
         control = Control(self._shares.stop)
         samples = [self._share(guarded.with_one_in(_SAMPLE_ONE_IN), control)]
-        self._on_early_stub(samples[0].stub)
         left = sorted(samples[0].left_out)
         compiled = samples[0].stub.count(b"__cudaRegisterEntry(") - len(left)
         if len(left) < 2:
@@ -163,12 +169,14 @@ class _Race:
         if compiled < 1:
             samples.append(self._share(guarded.with_only([left.pop()]), control))
             compiled = 1
-        # The front end writes the stubs last. Most of its work is the same for any kernel.
-        fixed = max(control.written[STUB] - control.started, 0.01)
+        # Most of the front end's work is the same for any kernel.
+        fixed = max(control.written.get(FRONT_END_NOTES, control.ended) - control.started, 0.01)
         each = max(control.seconds - fixed, 0) / compiled
         return samples, left, _Cost(fixed, each * len(left))
 
-    def _wait_for_cores(self, cost: _Cost, replaces_whole: bool) -> int:
+    def _wait_for_cores(
+        self, cost: _Cost, replaces_whole: bool, meanwhile: Callable[[], None]
+    ) -> int:
         """Return the number of shares, as soon as they would beat the whole compile."""
         count = 0
 
@@ -187,7 +195,9 @@ class _Race:
             seconds = (count * cost.fixed + kernels) / min(cores, count)
             return seconds < _WORTHWHILE * (cost.fixed + kernels - elapsed)
 
-        self._wait_until(is_worthwhile)
+        if not is_worthwhile():
+            meanwhile()
+            self._wait_until(is_worthwhile)
         return count
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
@@ -200,10 +210,6 @@ class _Race:
 
     def _idle_cores(self) -> int:
         return self._runner.idle_cores(_STEP_NAME, self._step.input_bytes)
-
-    def _side_by_side(self, texts: Sequence[bytes]) -> list[Share]:
-        with ThreadPoolExecutor(max(len(texts), 1)) as pool:
-            return list(pool.map(lambda text: self._share(text, Control(self._shares.stop)), texts))
 
     def _share(self, text: bytes, control: Control) -> Share:
         arguments = [*self._step.arguments, inlining.OPTION]
