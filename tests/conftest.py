@@ -53,13 +53,13 @@ class StandIn(http.server.ThreadingHTTPServer):
         page = f"/{channel}/{name}/"
         self.files[page] = self.files.get(page, b"") + f'<a href="{link}">{info}</a><br/>'.encode()
 
-    def publish_torch(self, channel, version, cuda, *, abi=None, needs=(), size=0):
+    def publish_torch(self, channel, version, cuda, *, abi=None, needs=(), size=0, machine=None):
         abi = abi or abi_tag(running_python())
         files = {
             "torch/__init__.py": "",
             "torch/version.py": f"__version__ = {version!r}\ncuda = {cuda!r}\n",
         }
-        tag = f"{abi.removesuffix('t')}-{abi}-manylinux_2_28_{platform.machine()}"
+        tag = f"{abi.removesuffix('t')}-{abi}-manylinux_2_28_{machine or platform.machine()}"
         self.publish(channel, "torch", version, files, tag=tag, needs=needs, size=size)
 
 

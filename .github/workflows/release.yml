@@ -61,7 +61,7 @@ jobs:
           name: source
           path: ${{ runner.temp }}/parts/source
 
-  # A group is one toolkit and arch set. Its kernels are compiled once, for all torches and Pythons.
+  # A group is one toolkit, arch set and platform. Its kernels are compiled once, for all torches and Pythons.
   build:
     name: build ${{ matrix.group }}
     needs: sdist

@@ -5,6 +5,7 @@ import string
 
 import pytest
 
+from kernelwright.files import TEMP_VARIABLE
 from kernelwright.launcher.command_line import read_nvcc
 from kernelwright.launcher.events import Shares
 from kernelwright.launcher.gcc.preprocess import Trim
@@ -186,6 +187,33 @@ def try_seeds(launcher, seeds, tools):
 
 def test_generated_sources_give_the_ptx_of_a_whole_compile(launcher, toolchain, toolchain_12):
     assert try_seeds(launcher, range(8), [toolchain, toolchain_12]) >= 2
+
+
+COSTLY = """
+template <int N> __global__ void costly(float* x) {
+  float sum = x[N];
+#pragma unroll
+  for (int i = 0; i < 300; ++i) sum = sum * x[i + N] + (sum > i ? x[i] : 1 / sum);
+  x[threadIdx.x] = sum;
+}
+template <int... N> void launch(float* x, std::integer_sequence<int, N...>) {
+  (costly<N><<<1, 1>>>(x), ...);
+}
+void launch(float* x) { launch(x, std::make_integer_sequence<int, 72>()); }
+"""
+
+
+def test_idle_cores_compile_shares_and_the_object_is_the_same(launcher, tmp_path):
+    objects = []
+    for cores in (1, 4):
+        each = launcher(str(cores), cores=cores)
+        (tmp_path / f"budget-{cores}").mkdir(0o700)
+        each.variables[TEMP_VARIABLE] = str(tmp_path / f"budget-{cores}")
+        (each.project / "k.cu").write_text(f"#include <utility>{COSTLY}")
+        each.run("nvcc", "-c", "k.cu", SM90)
+        objects.append((each.project / "k.o").read_bytes())
+        assert [event.shares > 1 for event in each.journal.events(Shares)] == [True] * (cores > 1)
+    assert objects[0] == objects[1]
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from kernelwright.install.sources.fetching import Source
 from kernelwright.install.sources.order import Wanted
 from kernelwright.install.target.description import TargetEnvironment, TargetRun, cell_for, dist_for
 from kernelwright.install.target.packages import packages_in
+from kernelwright.ownership import remove_recognised
 from kernelwright.pipeline.absent_kernels import NoKernelsError, compiles_at_run_time
 from kernelwright.pipeline.status import Watch
 from kernelwright.project.checkout.git import submodule_notes
@@ -76,7 +77,8 @@ class Builder:
         choice.is_lazy = self.chooser.order.lazy
         if choice.is_lazy:
             # It works on this machine alone, so nothing is left that could be published.
-            wheel = Path(shutil.move(wheel, tempfile.mkdtemp(dir=self.scratch)))
+            kept, wheel = wheel, Path(shutil.copy(wheel, tempfile.mkdtemp(dir=self.scratch)))
+            remove_recognised(kept, Path.is_file)
         self.take_wheel(choice, wheel)
         if choice.is_lazy:
             assert choice.package and choice.package.info

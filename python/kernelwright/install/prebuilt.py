@@ -69,7 +69,8 @@ class Candidate(NamedTuple):
 
     @property
     def ships_cuda_sources(self) -> bool:
-        return any(self.folder.rglob("*.cu"))
+        """Whether it has those in place of any binary. Beside one, they are a compiler's data."""
+        return not self.binaries.binaries and any(self.folder.rglob("*.cu"))
 
 
 @dataclass

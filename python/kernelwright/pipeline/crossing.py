@@ -16,6 +16,8 @@ _CMAKE_TOOLCHAIN = """\
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR {platform})
 set(CMAKE_CROSSCOMPILING_EMULATOR "$ENV{{{variable}}}")
+# CMake would run a program to learn this, and without the emulator.
+set(CMAKE_CUDA_ARCHITECTURES_NATIVE "$ENV{{CUDAARCHS}}")
 """
 
 

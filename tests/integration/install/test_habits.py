@@ -134,3 +134,18 @@ def test_a_project_in_a_subfolder_is_pointed_to(user, write_extension, tmp_path)
 def test_a_line_that_asks_for_another_torch_is_refused(user, tmp_path):
     (tmp_path / "requirements.txt").write_text("torch==2.1")
     user.install("-r", tmp_path / "requirements.txt", status=1, code="needs-another-torch")
+
+
+def test_a_hash_that_cannot_be_checked_is_refused(user, extension, tmp_path):
+    line = f"demo @ {extension('demo').as_uri()} --hash=sha256:{'0' * 64}"
+    (tmp_path / "requirements.txt").write_text(line)
+    user.install("-r", tmp_path / "requirements.txt", status=2, code="bad-requirement")
+    assert user.packages == []
+
+
+def test_an_editables_requirements_come_from_the_places_that_are_named(
+    user, extension, publish, shelf
+):
+    publish(extension("kernelwright_test_base"))
+    user.install("-e", extension("demo", requires=["kernelwright-test-base"]), "-f", shelf)
+    assert user.packages == ["demo==1.0", "kernelwright-test-base==1.0"]

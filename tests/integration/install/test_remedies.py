@@ -1,5 +1,7 @@
 """`install` mends what it safely can, and names the rest."""
 
+from pathlib import Path
+
 import pytest
 
 KERNEL = '{}\n__global__ void k() {{}}\nextern "C" int value() {{ return {}; }}\n'
@@ -113,3 +115,34 @@ def test_a_package_that_compiles_at_run_time_gets_our_toolkit_from_run(
     written = library.stat().st_mtime_ns
     cli(*command, status=9, **variables)
     assert library.stat().st_mtime_ns == written
+
+
+def test_dispatch_on_a_tensors_old_type_compiles_again(user, project):
+    source = """
+        #include <ATen/Dispatch.h>
+        #include <ATen/core/Tensor.h>
+        __global__ void k() {}
+        int size_of(const at::Tensor& x) {
+          return AT_DISPATCH_FLOATING_TYPES(x.type(), "size", [] { return int(sizeof(scalar_t)); });
+        }"""
+    script = """
+        from setuptools import setup
+        from torch.utils.cpp_extension import BuildExtension, CUDAExtension
+        setup(name="old", version="1", packages=["old"], cmdclass={"build_ext": BuildExtension},
+              ext_modules=[CUDAExtension("old.libk", ["k.cu"])])"""
+    root = project(files={"setup.py": script, "k.cu": source, "old/__init__.py": ""})
+    assert "kernelwright/tensor_type.h" in user.install(root).stdout
+    assert user.packages == ["old==1"]
+
+
+def test_a_required_compilers_wheel_is_taken_although_it_ships_cuda_sources(
+    user, extension, publish, shelf, stand_in, toolchain
+):
+    publish(extension("compiler"))
+    library = Path(toolchain.host.link_flags[1])
+    files = {"compiler/template.cu": "", "compiler/libown.so": library.read_bytes()}
+    stand_in.publish("simple", "compiler", "1.0", files)
+    name = "compiler-1.0-py3-none-any.whl"
+    (shelf / name).write_bytes(stand_in.files[f"/simple/{name}"])
+    said = user.install(extension("demo", requires=["compiler"]), "-f", shelf).stdout
+    assert "Compiling compiler" not in said and (user.site / "compiler/template.cu").exists()

@@ -20,6 +20,7 @@ from kernelwright.develop import editable
 from kernelwright.environment import Environment
 from kernelwright.errors import ArchError
 from kernelwright.extension import building
+from kernelwright.install.sources.order import Order
 from kernelwright.install.target.description import TargetEnvironment, cell_for
 from kernelwright.jit.arch_choice import lacking, usual_request
 from kernelwright.jit.build import warming
@@ -89,7 +90,7 @@ class Routes:
         self.patch(editable, "cell_for", choose_and_stop)
         with pytest.raises(Chosen) as stop:
             editable.install_editable(
-                self.root, self.target, self.given, {}, self.env, system=False, debug=False
+                self.root, self.target, self.given, {}, Order(), self.env, system=False, debug=False
             )
         return stop.value.args[0]
 

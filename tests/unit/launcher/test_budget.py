@@ -96,3 +96,13 @@ def test_the_report_has_each_step_and_no_two_overlap_in_a_lane():
     assert [event["tid"] for event in events] == [1, 2, 2]
     for first, second in itertools.combinations(events, 2):
         assert first["tid"] != second["tid"] or first["ts"] + first["dur"] <= second["ts"]
+
+
+@pytest.mark.parametrize(("machine", "threads"), [({0, 1}, 2), ({0, 1, 2}, 0)])
+def test_threads_wait_for_idle_cores_only_where_the_machine_has_more(
+    tmp_path, monkeypatch, machine, threads
+):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: machine)
+    budget = budget_of("own", tmp_path)
+    with budget.holding(Claim(2, 2)), budget.holding_threads(7, 3) as more:
+        assert more == threads

@@ -69,3 +69,10 @@ def test_bad_input_is_named_and_nothing_is_lost(store, words, message, capsys):
     assert main(["cache", *words]) == 2
     assert message in capsys.readouterr().err
     assert all(map(store.get, KEYS))
+
+
+@pytest.mark.parametrize("size", [999, 1000, 1001, 5000])
+def test_an_entry_that_is_compressed_in_pieces_comes_back_whole(monkeypatch, size):
+    monkeypatch.setattr("kernelwright.launcher.cache.store._PIECE_BYTES", 100)
+    entry = {"a": bytes(random.Random(size).choices(b"abc", k=size))}
+    assert unpack("key", pack("key", entry)) == entry

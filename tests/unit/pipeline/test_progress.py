@@ -55,6 +55,20 @@ def test_the_estimate_follows_the_pace_of_what_was_really_compiled(tmp_path, mon
     assert build.log.progress.estimate() == "about 15 min left"
 
 
+def test_advice_is_given_once_if_the_estimate_is_long(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 1)
+    monkeypatch.setattr(status, "time", clock)
+    build = Build(tmp_path)
+    build.log.advice_if_long = "Try --lazy."
+    build.journal.add(Planned([f"/p/{number}.cu" for number in range(20)]))
+    times_said = []
+    for number, seconds in enumerate([2, 10, 600, 1200]):
+        clock.monotonic = lambda seconds=seconds: seconds
+        build.compiled(f"/p/{number}.cu")
+        times_said.append(build.shown.count("[c] Try --lazy."))
+    assert times_said == [0, 0, 1, 1]
+
+
 def test_verbose_shows_the_reason(tmp_path):
     build = Build(tmp_path, verbose=True)
     build.compiled("/p/a.cu")

@@ -7,7 +7,7 @@ from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import InputError, ProvisionError, ToolchainError
 from kernelwright.files import write_atomically
-from kernelwright.provision.conda.toolchain import find_interpreter
+from kernelwright.provision.conda.interpreter import find_interpreter
 from kernelwright.provision.python_env import current_python_env, provision_python_env
 from kernelwright.provision.python_packages.uv import parse_requirements, with_build_tools
 from kernelwright.reporting import reporting_to

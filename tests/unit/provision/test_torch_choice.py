@@ -7,11 +7,20 @@ import pytest
 
 from kernelwright.cli import main
 from kernelwright.config import values
-from kernelwright.errors import InputError
+from kernelwright.errors import ConfigError, InputError
 from kernelwright.matrix.torch_builds import known_versions
+from kernelwright.platforms import Platform
+from kernelwright.project.combined_wheels import combinations
 from kernelwright.project.own_torch import own_torch_range
-from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, project_of
+from kernelwright.project.planning import (
+    MatrixOverrides,
+    Project,
+    plan_matrix,
+    project_of,
+    require_cells,
+)
 from kernelwright.provision.pins import Lock
+from kernelwright.release.steps import groups_of
 from kernelwright.versions import FreeThreaded, Release, parse_python
 
 NEWEST = str(known_versions()[-1])
@@ -128,11 +137,53 @@ def test_nightlies_come_from_their_channel(plan, stand_in):
         assert cell.torch.index == f"{stand_in.url}/whl/nightly/cu130"
 
 
-def test_aarch64_gets_builds_that_have_cuda(plan, monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    expected = ["2.8.0+cu129 12.9", "2.9.1+cu128 12.8", "2.10.0+cu128 12.8", "2.11.0 13.0"]
-    assert builds(plan('torch = ">=2.8,<2.12"')) == expected
-    assert not plan('torch = "2.8.0"\ncuda = "12.8"').cells
+@pytest.fixture
+def arm_torches(stand_in):
+    for channel, version, cuda in (
+        ("whl/cu129", "2.8.0+cu129", "12.9"),
+        ("simple", "2.9.1", None),
+        ("whl/cu128", "2.10.0+cu128", "12.8"),
+        ("simple", "2.11.0", "13.0"),
+        ("simple", "2.13.0", "13.0"),
+    ):
+        stand_in.publish_torch(channel, version, cuda, abi="cp312", machine="aarch64")
+
+
+@pytest.mark.parametrize("here", ["x86_64", "aarch64"])
+def test_aarch64_gets_builds_that_have_cuda(plan, arm_torches, monkeypatch, here):
+    monkeypatch.setattr(platform, "machine", lambda: here)
+    matrix = plan('torch = ">=2.8,<2.12"\n' + 'platform = "arm64"' * (here == "x86_64"))
+    assert builds(matrix) == ["2.8.0+cu129 12.9", "2.10.0+cu128 12.8", "2.11.0 13.0"]
+    assert matrix.cells[-1].id == "cu130-torch2.11-py3.12-sm90-aarch64"
+
+
+@pytest.mark.parametrize("settings", ['torch = "2.9.1"', 'torch = "2.12.1"'])
+def test_a_torch_without_an_aarch64_build_is_refused_with_those_that_have_one(
+    plan, arm_torches, refused, settings
+):
+    with refused(ConfigError, "no-cells", "aarch64", "builds of 2.11.0, 2.13.0."):
+        require_cells(plan(f'platform = "aarch64"\n{settings}'))
+
+
+def test_platform_is_an_axis_that_entries_select(plan, arm_torches):
+    def ids(settings, **options):
+        cells = plan(f'torch = ["2.11.0", "2.13.0"]\n{settings}', **options).cells
+        return [cell.id.removeprefix("cu130-torch").replace("-py3.12-sm90", "") for cell in cells]
+
+    both, one = 'platform = ["x86_64", "aarch64"]\n', '[{ platform = "aarch64", torch = "2.11" }]'
+    assert ids(both) == ["2.11", "2.13", "2.11-aarch64", "2.13-aarch64"]
+    assert ids(f"{both}exclude = {one}") == ["2.11", "2.13", "2.13-aarch64"]
+    assert ids(f"include = {one}") == ["2.11", "2.13", "2.11-aarch64"]
+    assert ids(f"include = {one}", platforms=[Platform("x86_64")]) == ["2.11", "2.13"]
+
+
+def test_each_platform_has_its_own_groups_and_combined_wheels(plan, arm_torches):
+    cells = plan('torch = ["2.11.0", "2.13.0"]\nplatform = ["x86_64", "aarch64"]').cells
+    assert groups_of(cells) == {"cu130-sm90": cells[:2], "cu130-sm90-aarch64": cells[2:]}
+    assert combinations(cells) == [
+        ("combined-py3.12", "combined", cells[:2]),
+        ("combined-py3.12-aarch64", "combined", cells[2:]),
+    ]
 
 
 def test_a_lock_fixes_the_choice(plan, stand_in, root):

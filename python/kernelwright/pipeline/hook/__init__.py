@@ -90,6 +90,7 @@ def _emulate_foreign_programs(emulator: str) -> None:
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
+            vars(self).clear()
             words = [args] if isinstance(args, str | bytes | os.PathLike) else args
             start(self, [emulator, *words], *more, **options)
 

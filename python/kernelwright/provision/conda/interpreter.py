@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -93,9 +94,9 @@ def _emulate(python: Path, platform: Platform) -> None:
         for folder in ("lib", "lib64"):
             link(root / folder / library.name, library)
     qemu = shlex.join([f"{prefix}/{_EMULATOR}/bin/qemu-execve-{platform}", "-L", str(root)])
-    real = python.rename(python.with_name(f"{python.name}-{platform}"))
+    real = shutil.copy(python, f"{python}-{platform}")
     # With the script's own name, Python finds its venv, and gives that name as sys.executable.
-    script = f'#!/bin/sh\nexec {qemu} -0 "$0" {shlex.quote(str(real))} "$@"\n'
+    script = f'#!/bin/sh\nexec {qemu} -0 "$0" {shlex.quote(real)} "$@"\n'
     write_atomically(python, script, executable=True)
     write_atomically(emulator_of(python), _RUN_ANY_PROGRAM.format(qemu=qemu), executable=True)
 
