@@ -28,7 +28,7 @@ PROBING = """
     assert sysconfig.get_platform() == "linux-aarch64"
     assert open(f"{TORCH_LIB_PATH}/libc10.so", "rb").read(19)[18] == 183
     setup(name="arm", version="1", packages=["arm"], cmdclass={"build_ext": BuildExtension},
-          ext_modules=[CUDAExtension("arm.libk", ["k.cu"], extra_link_args=["-Wl,--as-needed", "-lcuda"])])
+          ext_modules=[CUDAExtension("arm.libk", ["k.cu"], libraries=["cuda"])])
     """
 SOURCE = """
     #include <c10/util/Exception.h>
@@ -46,7 +46,8 @@ PACKAGE = """
 
 def test_the_cross_compiler_links_only_what_the_tag_allows(environment, tmp_path):
     host, _ = provision_gcc(environment, platform=Platform("aarch64"))
-    source = "#include <filesystem>\nbool has(char* a) { return std::filesystem::exists(a); }"
+    source = "#include <filesystem>\n#include <iostream>\n"
+    source += "void show(char* name) noexcept { std::cout << std::filesystem::exists(name); }"
     (tmp_path / "a.cpp").write_text(source)
     command = [*host.cxx, "-shared", "-fPIC", "a.cpp", "-o", "a.so", *host.link_flags]
     process.capture(command, env=environment.variables, cwd=tmp_path)
@@ -54,6 +55,7 @@ def test_the_cross_compiler_links_only_what_the_tag_allows(environment, tmp_path
     assert library.machine == "aarch64" and "libstdc++.so.6" in library.needed
     assert too_new(library, "manylinux_2_28_aarch64") == []
     assert not any("filesystem" in name for name in library.undefined)
+    assert "_ZSt4cout" in library.undefined
 
 
 @pytest.mark.slow

@@ -59,7 +59,8 @@ def toolkit_at(
     includes = [base / name for base in bases for name in ("include", "include/cccl")]
     libraries = [base / name for base in bases for name in ("lib64", "lib")]
     libraries.insert(0, root / "lib" / f"{machine}-linux-gnu")  # Debian's own packages
-    stubs = [folder / "stubs" for folder in (*libraries, root / "lib")]
+    stubs = [folder / "stubs" for folder in libraries]
+    stubs += [root / "lib/stubs"] if machine.is_here else []
     return Toolkit(
         root,
         nvcc,

@@ -90,7 +90,7 @@ class Routes:
         self.patch(editable, "cell_for", choose_and_stop)
         with pytest.raises(Chosen) as stop:
             editable.install_editable(
-                self.root, self.target, self.given, {}, Order(), self.env, system=False, debug=False
+                self.root, self.target, self.given, {}, self.env, Order(), system=False, debug=False
             )
         return stop.value.args[0]
 

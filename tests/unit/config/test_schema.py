@@ -21,6 +21,7 @@ SCALARS += [
     "abi3",
     "highest",
     "cpu",
+    "aarch64",
     "opt-in",
     "override",
     "https://a.org",

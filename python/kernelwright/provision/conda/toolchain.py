@@ -1,6 +1,7 @@
 """A CUDA toolkit, and a GCC whose output runs on every manylinux_2_28 system of a platform."""
 
 import contextlib
+import functools
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -116,6 +117,13 @@ def _link_borrowed(prefix: Path, prefixes: Prefixes) -> list[CondaPackage]:
 _PLAIN_NAMES = "plain-bin"
 _OLD_RUNTIME = "runtime-stubs"
 _RUNTIME_LIBRARIES = ("libstdc++.so.6", "libgcc_s.so.1")
+_SUPPLEMENT = "libsupplement.a"
+#: From GCC 13 on, <iostream> needs this symbol. libstdc++.a would bring private streams with it.
+_SUPPLEMENT_SOURCE = """\
+#include <ios>
+namespace std { __attribute__((visibility("hidden"))) void ios_base_library_init() {} }
+static std::ios_base::Init streams __attribute__((init_priority(101)));
+"""
 _DRIVERS = ("gcc", "g++", "cc", "c++", "cpp")
 
 
@@ -128,7 +136,7 @@ def gcc_install(platform: Platform, cuda: Release | None = None) -> CondaInstall
     specs = [f"gxx_impl_{subdir}={gcc}", f"sysroot_{subdir}={glibc}", "make"]
     return CondaInstall(
         Path("toolchains", platform.qualified(f"gcc-{gcc}")),
-        [Platform.here().conda_subdir, *specs],
+        [Platform.here().conda_subdir, *specs, _SUPPLEMENT_SOURCE],
         f"GCC {gcc}{platform.remark} with the glibc {glibc} sysroot from conda-forge",
         f"{_PLAIN_NAMES}/g++",
         lambda fetch: {"": fetch(specs, "")},
@@ -169,7 +177,7 @@ def provision_gcc(
 def _link_flags(old_runtime: Path) -> tuple[str, ...]:
     """Bind to the oldest runtime's symbols, and take only the newer ones from the archives."""
     return (
-        *(str(old_runtime / name) for name in _RUNTIME_LIBRARIES),
+        *(str(old_runtime / name) for name in (*_RUNTIME_LIBRARIES, _SUPPLEMENT)),
         "-lgcc",
         "-static-libstdc++",
         "-Wl,--exclude-libs,libstdc++.a",
@@ -178,12 +186,15 @@ def _link_flags(old_runtime: Path) -> tuple[str, ...]:
 
 def _write_old_runtime(prefix: Path, platform: Platform, env: Environment) -> None:
     """Write stubs of GCC's runtime libraries, with only the symbols that our wheels' tag allows."""
-    gcc = [str(prefix / _PLAIN_NAMES / "gcc")]
-    (prefix / _OLD_RUNTIME).mkdir()
+    programs, folder = prefix / _PLAIN_NAMES, prefix / _OLD_RUNTIME
+    gcc = [str(programs / "gcc")]
+    write_atomically(folder / "streams.cpp", _SUPPLEMENT_SOURCE)
+    run = functools.partial(process.capture, env=env.variables, cwd=folder)
+    run([*gcc, "-O2", "-fPIC", "-c", "streams.cpp"])
+    run([programs / "ar", "rcsD", _SUPPLEMENT, "streams.o"])
     for name in _RUNTIME_LIBRARIES:
-        library = process.capture([*gcc, f"-print-file-name={name}"], env=env.variables).stdout
-        exports = exports_within(Path(library.strip()), platform.wheel_tag)
-        write_stub(prefix / _OLD_RUNTIME / name, name, exports, gcc, env)
+        library = Path(run([*gcc, f"-print-file-name={name}"]).stdout.strip())
+        write_stub(folder / name, name, exports_within(library, platform.wheel_tag), gcc, env)
 
 
 def _link_plain_names(prefix: Path, platform: Platform) -> None:
