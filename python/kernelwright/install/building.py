@@ -14,7 +14,7 @@ from kernelwright.config.model import OutsideSettings
 from kernelwright.data import table
 from kernelwright.environment import Environment
 from kernelwright.errors import ProvisionError
-from kernelwright.files import sha256_of
+from kernelwright.files import sha256_of, write_atomically
 from kernelwright.install import lazy
 from kernelwright.install.choices import Choice, Chooser
 from kernelwright.install.remedies import with_needed_settings, with_remedy
@@ -23,7 +23,11 @@ from kernelwright.install.sources.order import Wanted
 from kernelwright.install.target.description import TargetEnvironment, TargetRun, cell_for, dist_for
 from kernelwright.install.target.packages import packages_in
 from kernelwright.ownership import remove_recognised
-from kernelwright.pipeline.absent_kernels import NoKernelsError, compiles_at_run_time
+from kernelwright.pipeline.absent_kernels import (
+    NoKernelsError,
+    PurePythonError,
+    compiles_at_run_time,
+)
 from kernelwright.pipeline.status import Watch
 from kernelwright.project.checkout.git import submodule_notes
 from kernelwright.project.declared import build_requirements
@@ -69,6 +73,12 @@ class Builder:
         try:
             wheel = self._compile(choice, choice.source)
         except NoKernelsError as error:
+            if isinstance(error, PurePythonError) and choice.wanted.role == "required":
+                say(f"Under this torch, {choice.name} has nothing to compile.")
+                wheel = Path(tempfile.mkdtemp(dir=self.scratch), error.wheel_name)
+                write_atomically(wheel, error.wheel_content)
+                self.take_wheel(choice, wheel)
+                return
             if not choice.published:
                 raise
             say(f"{error}\nIts makers publish it without kernels too, so that wheel is taken.")

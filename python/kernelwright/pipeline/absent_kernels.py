@@ -38,6 +38,18 @@ class NoKernelsError(WrongWheelError):
         self.cure = cure
 
 
+class PurePythonError(NoKernelsError):
+    """The project has no native source at all. This holds the wheel that it gave."""
+
+    def __init__(self, wheel: Path) -> None:
+        super().__init__(
+            "it is a pure Python package, with nothing to compile.",
+            "One wheel serves every CUDA and torch. Make it with `python -m build`, or install the "
+            "project with pip.",
+        )
+        self.wheel_name, self.wheel_content = wheel.name, wheel.read_bytes()
+
+
 def require_kernels(wheel: Path, space: Workspace, snapshot: Snapshot) -> None:
     """Raise unless the wheel has device code. The journal and the script show why not."""
     with read_contents(wheel) as contents:
@@ -90,11 +102,7 @@ def _explain(
         texts = read_setup_script(snapshot.project / "setup.py").texts
         is_sure = has_binaries and not notes and not any(each.endswith(".cu") for each in texts)
         return NoKernelsError("the project has no .cu file.", advice, cure if is_sure else None)
-    return NoKernelsError(
-        "it is a pure Python package, with nothing to compile.",
-        "One wheel serves every CUDA and torch. Make it with `python -m build`, or install the "
-        "project with pip.",
-    )
+    return PurePythonError(wheel)
 
 
 def _not_compiled(

@@ -128,3 +128,13 @@ def test_a_wheel_that_calls_torch_must_be_for_this_torch(user, project, cli, far
     farm(wheel, "cu130")
     user.install("tied", "-f", shelf)
     assert user.value("tied") == 7
+
+
+def test_a_requirement_whose_sdist_has_nothing_to_compile_is_installed(
+    user, dist, extension, project, publish, shelf
+):
+    shutil.copy(wheel_for("80", dist), shelf)
+    script = "import setuptools; setuptools.setup(name='demo', version='1.0', py_modules=['demo'])"
+    publish(project(files={"setup.py": script, "demo.py": "value = 5"}, folder="demo-1.0"))
+    user.install(extension("top", requires=["demo"]), "-f", shelf)
+    assert user.value("demo") == 5
