@@ -74,12 +74,13 @@ def test_a_script_sees_the_target_and_its_wheel_is_tested_under_emulation(projec
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["cmake", "meson"])
-def test_other_build_systems_cross_too(project, cli, name):
-    root = project(name)
-    cli("build", root, *ARM)
+@pytest.mark.parametrize(("name", "module"), [("cmake", "cmake_ops"), ("meson", "tiny")])
+def test_other_build_systems_cross_too(project, cli, name, module):
+    root = project(name, {"test_it.py": f"def test_it(): import {module}._C"})
+    cli("build", root, *ARM, "--set", "build-requires=cmake")
     with zipfile.ZipFile(next(root.glob("dist/*/*-manylinux_2_28_aarch64.whl"))) as wheel:
         assert any(each.endswith("-aarch64-linux-gnu.so") for each in wheel.namelist())
+    assert "1 passed" in cli("test-wheels", cwd=root).stdout
 
 
 def test_one_lock_covers_both_platforms(project, cli):

@@ -11,6 +11,8 @@ from pathlib import Path
 from kernelwright.files import link, write_atomically
 from kernelwright.launcher.settings import EMULATOR_VARIABLE
 from kernelwright.platforms import Platform
+from kernelwright.provision.conda.interpreter import emulator_of
+from kernelwright.toolchain.python import Python
 
 _CMAKE_TOOLCHAIN = """\
 set(CMAKE_SYSTEM_NAME Linux)
@@ -18,17 +20,26 @@ set(CMAKE_SYSTEM_PROCESSOR {platform})
 set(CMAKE_CROSSCOMPILING_EMULATOR "$ENV{{{variable}}}")
 # CMake would run a program to learn this, and without the emulator.
 set(CMAKE_CUDA_ARCHITECTURES_NATIVE "$ENV{{CUDAARCHS}}")
+# Before 4.1 it never asks the interpreter in a cross build, and would find this machine's headers.
+set(CMAKE_POLICY_DEFAULT_CMP0190 NEW)
+set(Python_INCLUDE_DIR [==[{include}]==] CACHE PATH "")
+set(Python3_INCLUDE_DIR [==[{include}]==] CACHE PATH "")
+# torch's own FindCUDA looks nowhere else in a cross build.
+set(ENV{{CUDA_TOOLKIT_ROOT}} "$ENV{{CUDA_HOME}}")
 """
 
 
-def prepare_crossing(platform: Platform, emulator: Path, shims: Path) -> dict[str, str]:
+def prepare_crossing(platform: Platform, python: Python, shims: Path) -> dict[str, str]:
     """Add to the folder of shims, and return the variables that the build needs."""
+    emulator = emulator_of(python.python)
     uname = shlex.quote(shutil.which("uname") or "/bin/uname")
     script = f'#!/bin/sh\n{uname} "$@" | sed s/{Platform.here()}/{platform}/g\n'
     write_atomically(shims / "uname", script, executable=True)
     # The emulator's own path may have characters that a Makefile can't take.
     link(shims / emulator.name, emulator)
     toolchain = shims.with_name("toolchain.cmake")
-    text = _CMAKE_TOOLCHAIN.format(platform=platform, variable=EMULATOR_VARIABLE)
+    text = _CMAKE_TOOLCHAIN.format(
+        platform=platform, variable=EMULATOR_VARIABLE, include=python.include_dir
+    )
     write_atomically(toolchain, text)
     return {EMULATOR_VARIABLE: str(shims / emulator.name), "CMAKE_TOOLCHAIN_FILE": str(toolchain)}

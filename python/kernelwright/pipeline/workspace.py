@@ -44,7 +44,6 @@ from kernelwright.pipeline.tools import Tools
 from kernelwright.project.build_backend import call_hook
 from kernelwright.project.checkout.patches import apply_patches
 from kernelwright.project.checkout.snapshot import Snapshot
-from kernelwright.provision.conda.interpreter import emulator_of
 from kernelwright.reporting import say
 from kernelwright.toolchain.python import describe
 from kernelwright.toolchain.toolkit import Toolkit
@@ -156,8 +155,8 @@ def prepare_workspace(
     """
     toolkit, host, _ = tools.toolchain
     view = toolkit_view(toolkit, tools.python.site_dirs, folder / "cuda")
-    python_include = describe(tools.python.python, env, isolated=True).include_dir
-    compilers = Compilers(host, toolkit, view, tools.torch, python_include)
+    python = describe(tools.python.python, env, isolated=True)
+    compilers = Compilers(host, toolkit, view, tools.torch, python.include_dir)
     if cell.backend == "cpu":
         compilers = compilers._replace(toolkit=None, view=None)
     context = BuildContext(compilers, cell.archs, folder / "launcher", top, duties=tools.duties)
@@ -199,7 +198,7 @@ def prepare_workspace(
             write_atomically(shims / "nvidia-smi", script, executable=True)
     own |= for_condas_torch(tools.torch, view, passed)
     if not cell.platform.is_here:
-        own |= prepare_crossing(cell.platform, emulator_of(tools.python.python), shims)
+        own |= prepare_crossing(cell.platform, python, shims)
     if config.outside:
         own[OUTSIDE_VARIABLE] = json.dumps(config.outside)
     if env.max_jobs:
