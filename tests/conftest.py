@@ -122,6 +122,12 @@ def refused():
 
 
 @pytest.fixture
+def on_x86_64(monkeypatch):
+    """For tests of planning, as the names of cells and the builds of torch depend on the machine."""
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+
+
+@pytest.fixture
 def stand_in():
     choice.ask_index.cache_clear()  # An earlier test may have had this port.
     with StandIn() as server:

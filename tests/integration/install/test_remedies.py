@@ -100,7 +100,7 @@ def test_a_removed_name_is_explained_and_a_patch_mends_it(user, extension, tmp_p
 
 
 def test_a_package_that_compiles_at_run_time_gets_our_toolkit_from_run(
-    user, extension, cli, tmp_path
+    user, extension, cli, tmp_path, torch_env
 ):
     files = {"demo/__init__.py": AT_RUN_TIME, "demo/op.cu": KERNEL.format("", 9)}
     root = extension("demo", steps="modules = []", files=files)
@@ -111,7 +111,7 @@ def test_a_package_that_compiles_at_run_time_gets_our_toolkit_from_run(
     variables = {"TORCH_EXTENSIONS_DIR": built, "CUDA_HOME": "/absent"}
     assert cli(*command, status=9, **variables).stdout == ""
     (library,) = built.rglob("*.so")
-    cli("verify", library, "--archs", "9.0", "--offline")
+    cli("verify", library, "--archs", "9.0", "--torch", torch_env.torch.root)
     written = library.stat().st_mtime_ns
     cli(*command, status=9, **variables)
     assert library.stat().st_mtime_ns == written

@@ -35,7 +35,7 @@ CUDA_CALL = (
 def real(torch_env):
     """Options that resolve in the real torch."""
     choice = TorchChoice("as given", exports_of(torch_env.torch))
-    return {"find_torches": lambda specifier, python: [choice]}
+    return {"find_torches": lambda specifier, python, platform: [choice]}
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,8 @@ from kernelwright.project.combined_wheels import combinations
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
 from kernelwright.record import BuildRecord
 
+pytestmark = pytest.mark.usefixtures("on_x86_64")
+
 TARGETS = 'targets = [{ torch = "2.10.0" }, { torch = "2.11.0" }]\n'
 
 

@@ -8,6 +8,8 @@ from kernelwright.errors import InputError
 from kernelwright.project.companion_settings import Companion
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, project_of
 
+pytestmark = pytest.mark.usefixtures("on_x86_64")
+
 PARENT = """
 companions = ["extra"]
 kernels = "kernels.py"

@@ -11,6 +11,8 @@ from kernelwright.provision.pins import UNLOCKED
 from kernelwright.provision.python_env import wheel_tools_dir
 from kernelwright.text import size_text
 
+pytestmark = pytest.mark.usefixtures("on_x86_64")
+
 
 @pytest.fixture
 def plan(tmp_path, monkeypatch, capsys):

@@ -12,6 +12,8 @@ from kernelwright.errors import InputError
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix, require_cells
 from kernelwright.versions import Release, known_torches
 
+pytestmark = pytest.mark.usefixtures("on_x86_64")
+
 TWO_BY_TWO = """\
 python = ["3.11", "3.12"]
 targets = [{ cuda = "12.8", torch = "2.10.0" }, { cuda = "13.0", torch = "2.11.0" }]

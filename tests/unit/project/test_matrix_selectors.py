@@ -9,6 +9,8 @@ from kernelwright.errors import InputError
 from kernelwright.project.planning import MatrixOverrides, Project, plan_matrix
 from kernelwright.versions import Release
 
+pytestmark = pytest.mark.usefixtures("on_x86_64")
+
 MATRIX = """\
 python = ["3.11", "3.12"]
 archs = { default = "8.0", hopper = "9.0a" }

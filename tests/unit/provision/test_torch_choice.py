@@ -35,9 +35,7 @@ def root(tmp_path):
 
 
 @pytest.fixture
-def plan(root, env_with, stand_in, monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-
+def plan(root, env_with, stand_in, on_x86_64):
     stand_in.publish("simple", "cuda-toolkit", "13.4.1")
 
     def make(settings="", variables=(), **options):
@@ -283,7 +281,7 @@ def test_init_writes_a_range_that_the_project_admits(root, capsys, own, written,
         assert f'torch = "{written}"' in (root / "kernelwright.toml").read_text()
 
 
-def test_a_range_in_an_option_keeps_its_comma(root, capsys):
+def test_a_range_in_an_option_keeps_its_comma(root, capsys, on_x86_64):
     assert main(["plan", str(root), "--python=3.12", "--torch", ">=2.10, <2.12"]) == 0
     cells = capsys.readouterr().out.split("\n\n")[0].splitlines()[2:]
     assert [line.split()[2] for line in cells] == ["2.10.0", "2.11.0"]

@@ -1,15 +1,18 @@
 """Which cells share a machine, and in which order it builds them."""
 
 import dataclasses
+import functools
 
 from kernelwright.arch.sets import ArchSet
 from kernelwright.cell import Cell, TorchSource
 from kernelwright.errors import InputError
+from kernelwright.platforms import Platform
 from kernelwright.release.steps import cells_of_group, groups_of, torch_by_torch
 from kernelwright.versions import Release
 
+x86_torch = functools.partial(TorchSource, platform=Platform("x86_64"))
 CELLS = [
-    Cell(Release.of(cuda), TorchSource(torch), Release(3, python), ArchSet.from_canonical(a), name)
+    Cell(Release.of(cuda), x86_torch(torch), Release(3, python), ArchSet.from_canonical(a), name)
     for python in (11, 12)
     for cuda, torch in (("12.8", "2.10.0"), ("13.0", "2.11.0"), ("13.0", "2.14.0"))
     for name, a in (("default", "8.0;9.0"), ("hopper", "9.0a"))

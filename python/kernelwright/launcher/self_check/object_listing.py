@@ -33,6 +33,8 @@ _FINAL_ID = re.compile(
 _STUB_LENGTH = re.compile(r"\d+(?=__device_stub__|__wrapper__device_stub_)")
 #: GCC names the function that runs a file's initialisers after the file or its first symbol.
 _UNIT_NAME = re.compile(r"(_GLOBAL__sub_[ID](?:[._]\d{5})?)_.*")
+#: ptxas names a function's shared variable after its line in the PTX, where comments count too.
+_PTX_LINE = re.compile(r"(\$___Z\w+)__\d+$")
 #: GCC numbers unnamed types and some private variables through the whole file.
 _SERIAL_NUMBER = re.compile(r"\d+\._anon_\d+|(?<=\w)\.\d+(?:\.\d+)?$")
 #: A constructor or destructor has two names, and its section takes the one that was needed first.
@@ -239,7 +241,7 @@ def fixed_name(text: str) -> str:
         while (shorter := pattern.sub(_without_sized_id, text)) != text:
             text = shorter
     text = _STUB_LENGTH.sub("", _FINAL_ID.sub("_PRIVATE", text))
-    return _UNIT_NAME.sub(r"\1", text)
+    return _UNIT_NAME.sub(r"\1", _PTX_LINE.sub(r"\1", text))
 
 
 def _without_sized_id(found: re.Match[str]) -> str:

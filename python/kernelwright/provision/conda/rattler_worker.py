@@ -17,7 +17,7 @@ from typing import NoReturn
 #: Where Linux's `struct tcp_info` has the milliseconds since data last arrived.
 _LAST_DATA_RECEIVED = struct.Struct("52xI")
 #: Solving, unpacking and linking use more CPU time than this in a second. Waiting uses less.
-_BUSY_SECONDS = 0.002
+_BUSY_SECONDS = 0.02
 
 
 async def _install(
