@@ -123,7 +123,7 @@ def refused():
 
 @pytest.fixture
 def on_x86_64(monkeypatch):
-    """For tests of planning, as the names of cells and the builds of torch depend on the machine."""
+    """For tests of planning, as the ids of cells and the builds of torch depend on the machine."""
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
 
 

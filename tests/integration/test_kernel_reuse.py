@@ -156,10 +156,10 @@ def test_the_self_check_compiles_the_kernels_for_one_torch_only(launcher):
 
 def test_a_first_compile_does_not_pay_for_a_key(launcher):
     each = launcher(front_end_share=0)
-    compile_version(each, above="#pragma nv_diag_suppress 177")
+    compile_version(each, "-diag-suppress=177")
     assert "kernel key" not in each.steps_run
     for version, keys in ((2, 2), (3, 1)):
-        compile_version(each, version=version, above="#pragma nv_diag_suppress 177")
+        compile_version(each, "-diag-suppress=177", version=version)
         assert "cicc" not in each.steps_run
         assert each.steps_run.count("kernel key") <= keys
 

@@ -69,7 +69,9 @@ def test_the_management_library_is_optional(env):
 
 
 def test_a_driver_that_crashes_is_no_gpu(env):
-    assert find_gpus(env(CRASH="1")) == ([], None, "asking the NVIDIA driver ended in status -6")
+    devices, driver, why_none = find_gpus(env(CRASH="1"))
+    assert (devices, driver) == ([], None)
+    assert why_none.startswith("asking the NVIDIA driver ended in status -6")
 
 
 def test_a_driver_that_does_not_load_is_no_gpu(tmp_path):

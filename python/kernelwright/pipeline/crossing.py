@@ -20,8 +20,7 @@ set(CMAKE_SYSTEM_PROCESSOR {platform})
 set(CMAKE_CROSSCOMPILING_EMULATOR "$ENV{{{variable}}}")
 # CMake would run a program to learn this, and without the emulator.
 set(CMAKE_CUDA_ARCHITECTURES_NATIVE "$ENV{{CUDAARCHS}}")
-# Before 4.1 it never asks the interpreter in a cross build, and would find this machine's headers.
-set(CMAKE_POLICY_DEFAULT_CMP0190 NEW)
+# Nor does it ask the interpreter in a cross build, so it would find this machine's headers.
 set(Python_INCLUDE_DIR [==[{include}]==] CACHE PATH "")
 set(Python3_INCLUDE_DIR [==[{include}]==] CACHE PATH "")
 # torch's own FindCUDA looks nowhere else in a cross build.

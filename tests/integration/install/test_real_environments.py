@@ -10,6 +10,7 @@ import pytest
 from uv import find_uv_bin
 
 from kernelwright.environment import Environment
+from kernelwright.platforms import Platform
 from kernelwright.provision.conda import channel
 from kernelwright.provision.python_packages import uv
 
@@ -44,7 +45,7 @@ def test_what_is_added_survives_uv_sync_and_uv_run(project, extension, cli, envi
 @pytest.fixture
 def conda_prefix(environment, tmp_path, monkeypatch):
     """An environment with conda-forge's torch. Its 10 GB go again, with the downloads."""
-    machine = [*channel._baseline_machine(), ("__cuda", "12.9", "0")]
+    machine = [*channel._baseline_machine(Platform.here()), ("__cuda", "12.9", "0")]
     monkeypatch.setattr(channel, "_baseline_machine", lambda platform: machine)
     with tempfile.TemporaryDirectory(dir=tmp_path) as folder:
         own = Environment(environment.variables | {"KERNELWRIGHT_HOME": f"{folder}/home"})

@@ -17,7 +17,7 @@ from typing import NoReturn
 #: Where Linux's `struct tcp_info` has the milliseconds since data last arrived.
 _LAST_DATA_RECEIVED = struct.Struct("52xI")
 #: Solving, unpacking and linking use more CPU time than this in a second. Waiting uses less.
-_BUSY_SECONDS = 0.02
+_BUSY_SECONDS = 0.002
 
 
 async def _install(
@@ -92,7 +92,8 @@ def _silences() -> list[float]:
                 facts = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
         except OSError:
             continue  # It was closed meanwhile, or it is not TCP.
-        silences.append(_LAST_DATA_RECEIVED.unpack(facts)[0] / 1000)
+        # An emulator may cut the answer short. Then the work that is done decides alone.
+        silences.append(_LAST_DATA_RECEIVED.unpack(facts.ljust(size, b"\xff"))[0] / 1000)
     return silences
 
 
