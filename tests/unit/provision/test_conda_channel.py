@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import io
 import json
+import socket
 import tarfile
 import threading
 import time
@@ -99,6 +100,8 @@ def install(channel, tmp_path):
 
 @pytest.mark.parametrize("stage", ["everything", ARCHIVE])
 def test_a_silent_mirror_is_named(channel, install, stage, refused):
+    if len(channel.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 56)) < 56:
+        pytest.skip("qemu-user doesn't tell how long a connection has been silent")
     channel.hangs_on = stage
     with refused(ProvisionError, "download-stalled", f"{channel.server_port}/forge") as raised:
         install(timeout="2")

@@ -27,7 +27,10 @@ _POSITION_TYPES = {
 }
 _LAUNCH = re.compile(rb"(\boperator\s*)?<<<(?!\s*\{)")
 #: Goes before a launch's grid. No constexpr function can have a static variable.
-_NOT_CONSTEXPR = b"__extension__({ static char __launch; 0 * sizeof __launch; }) ? dim3() : "
+_NOT_CONSTEXPR = (
+    b"__extension__({ static char __launch __attribute__((unused)); 0 * sizeof __launch; })"
+    b" ? dim3() : "
+)
 #: The front end numbers its temporaries through the whole source.
 _NUMBERED_NAME = re.compile(rb"__T\d")
 _HANDLE = re.compile(rb"__nv_cudaEntityRegisterCallback\(\s*void \*\*(__T\d+)\)")

@@ -92,8 +92,7 @@ def _silences() -> list[float]:
                 facts = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, size)
         except OSError:
             continue  # It was closed meanwhile, or it is not TCP.
-        # An emulator may cut the answer short. Then the work that is done decides alone.
-        silences.append(_LAST_DATA_RECEIVED.unpack(facts.ljust(size, b"\xff"))[0] / 1000)
+        silences.append(_LAST_DATA_RECEIVED.unpack(facts)[0] / 1000)
     return silences
 
 
