@@ -43,6 +43,8 @@ class Share(NamedTuple):
         module = read_module(made[PTX])
         if any(map(_NUMBERED_NAME.search, [*module.functions, *_names_in(module.declarations)])):
             raise MustBeWhole("its kernels hold strings, as those of assert and printf")
+        if _has_outside_shared(module):
+            raise MustBeWhole("its kernels use a __shared__ variable that is not their own")
         inlining, messages = read_remarks(made[MESSAGES])
         left_out = set(map(int, LEFT_OUT.findall(made[PTX])))
         return cls(module, inlining, with_fixed_handle(made[STUB]), messages, left_out)
@@ -60,6 +62,7 @@ def join(shares: Sequence[Share]) -> Entry:
     modules = [each.module for each in shares]
     names = _merged(each.functions for each in modules)
     functions = {name: _compiled(name, modules) for name in names}
+    _require_used_together([set(each.declarations) for each in modules])
     declarations = _merged(each.declarations for each in modules)
     demoted = [each for it in functions.values() for each in _DEMOTED.findall(it.text)]
     declared = _names_in([*declarations, *demoted])
@@ -69,8 +72,30 @@ def join(shares: Sequence[Share]) -> Entry:
     return {PTX: ptx, STUB: first.stub, MESSAGES: _each_message_once(shares)}
 
 
+def _has_outside_shared(module: Module) -> bool:
+    """Another share may have dropped such a variable without a trace, as it only wrote to it."""
+    if any(each.lstrip().startswith(b".shared") for each in module.declarations):
+        return True
+    return any(
+        name.removeprefix(b"_Z") not in variable
+        for name, function in module.functions.items()
+        for variable in _DEMOTED.findall(function.text)
+    )
+
+
 def _names_in(declarations: Iterable[bytes]) -> list[bytes]:
     return [found[1] if (found := _DECLARED_NAME.search(each)) else each for each in declarations]
+
+
+def _require_used_together(shares: Sequence[set[bytes]]) -> None:
+    """What only some shares declare stands in the order of first use, which any of them may hold.
+
+    So a share shows the order of two such declarations only if no other has just one of them.
+    """
+    common = set.intersection(*shares)
+    for one, other in itertools.combinations([each - common for each in shares], 2):
+        if one & other and one != other:
+            raise MustBeWhole("no share shows the order of its variables")
 
 
 def _merged(orders: Iterable[Iterable[bytes]]) -> list[bytes]:
