@@ -14,6 +14,8 @@ _NAMES = {
     "x86_64": ("linux-64", ("x86_64-linux",)),
     "aarch64": ("linux-aarch64", ("sbsa-linux", "aarch64-linux")),
 }
+#: What people and other systems also call them.
+OTHER_SPELLINGS = {"x86-64": "x86_64", "amd64": "x86_64", "arm64": "aarch64"}
 
 
 @dataclass(frozen=True)

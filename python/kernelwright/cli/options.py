@@ -102,7 +102,7 @@ def add_matrix(parser: argparse.ArgumentParser, *, any_source: bool = False) -> 
         ("--torch", "V", "torch: a version, a range such as '>=2.10', latest or nightly"),
         ("--python", "V", "Python, such as 3.12"),
         ("--archs", "LIST", "one arch set: a name, or a list such as '8.0 9.0+PTX'"),
-        ("--platform", "NAME", "x86_64 or aarch64, whichever this machine is"),
+        ("--platform", "NAME", "x86_64 or aarch64; by default this machine's"),
         ("--backend", "NAME", "cuda, or cpu for cells without device code"),
         ("--companion", "DIR", "also build this project, such as a kernel-cache wheel"),
         ("--cell", "ID", "only this cell of the matrix, by the id that `plan` shows"),

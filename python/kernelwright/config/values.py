@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 
 from kernelwright.environment import parse_size
 from kernelwright.errors import ConfigError, did_you_mean
-from kernelwright.platforms import PLATFORMS, Platform
+from kernelwright.platforms import OTHER_SPELLINGS, PLATFORMS, Platform
 from kernelwright.versions import FreeThreaded, Release, parse_cuda, parse_python
 
 T = TypeVar("T")
@@ -23,7 +23,6 @@ T = TypeVar("T")
 #: The words that stand for a torch.
 LATEST, NIGHTLY = "latest", "nightly"
 
-_OTHER_SPELLINGS = {"x86-64": "x86_64", "amd64": "x86_64", "arm64": "aarch64"}
 _HEADER = "[A-Za-z0-9_./+-]+"
 _ARCH_SCHEMA = {"type": ["string", "number"]}
 
@@ -236,10 +235,10 @@ def matrix_backend(value: Any, origin: str) -> Any:
     return one_of("cuda", "cpu")(value, origin)
 
 
-@accepts(enum=[*map(str, PLATFORMS), *_OTHER_SPELLINGS])
+@accepts(enum=[*map(str, PLATFORMS), *OTHER_SPELLINGS])
 def platform(value: Any, origin: str) -> Platform:
     word = text(value, origin).strip().lower()
-    return Platform(one_of(*map(str, PLATFORMS))(_OTHER_SPELLINGS.get(word, word), origin))
+    return Platform(one_of(*map(str, PLATFORMS))(OTHER_SPELLINGS.get(word, word), origin))
 
 
 @accepts(type="string", pattern="^[A-Za-z][A-Za-z0-9_]*$")

@@ -8,6 +8,7 @@ from typing import NamedTuple, get_args
 
 from kernelwright.cell import Backend
 from kernelwright.errors import InputError, did_you_mean
+from kernelwright.platforms import OTHER_SPELLINGS
 
 #: One word, or several.
 Words = str | Iterable[str]
@@ -16,7 +17,6 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 _SYSTEMS = ("linux", "darwin", "windows")
 _MACHINES = ("x86_64", "aarch64", "ppc64le")
 _PLATFORMS = (*_SYSTEMS, *_MACHINES, *(f"{os}-{cpu}" for os in _SYSTEMS for cpu in _MACHINES))
-_MACHINE_NAMES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
 class Where(NamedTuple):
@@ -42,7 +42,7 @@ class Where(NamedTuple):
     def wrong_platform(self) -> str | None:
         """Return why the declaration is not for this machine, or None if it is."""
         system, machine = platform.system().lower(), platform.machine().lower()
-        machine = _MACHINE_NAMES.get(machine, machine)
+        machine = OTHER_SPELLINGS.get(machine, machine)
         if self.platforms and not {system, machine, f"{system}-{machine}"} & set(self.platforms):
             return f"it is for {' or '.join(self.platforms)}, and this is {system}-{machine}"
         return None

@@ -33,6 +33,7 @@ def write_stub(
     env: Environment,
     needed: Sequence[Path] = (),
 ) -> None:
+    """Write a library with these exports and no code, for the platform that `cc` compiles for."""
     lines = ['.section .note.GNU-stack,"",%progbits']
     by_version: dict[str, list[str]] = {}
     for name, kind, size, version in sorted(exports):

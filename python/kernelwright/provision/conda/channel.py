@@ -50,7 +50,7 @@ class CondaInstall(NamedTuple):
     choose: Callable[[Fetch], Prefixes]
     #: Completes the install in this prefix, and returns the packages to record for it.
     finish: Callable[[Path, Prefixes], list[CondaPackage]] = lambda prefix, packages: packages[""]
-    #: What the install's own packages are for, if not this machine. Its further folders are.
+    #: The platform of the main prefix, by default this machine's. Further ones are always native.
     platform: Platform | None = None
 
     def fetch(

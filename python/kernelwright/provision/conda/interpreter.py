@@ -51,7 +51,7 @@ def repair_interpreter(python: Release, platform: Platform, env: Environment, pi
 
 
 def emulator_of(python: Path) -> Path:
-    """Return the program that runs others of the platform of this emulated Python."""
+    """Return the script, beside this emulated Python, that runs any program of its platform."""
     return python.resolve().with_name(_EMULATOR)
 
 
