@@ -49,7 +49,7 @@ class InstallDir:
         return None
 
     def ensure(self, install: Callable[[], object], env: Environment | None = None) -> Any:
-        """Run `install` unless the folder is whole, and return the JSON value that it gave.
+        """Run `install` unless the folder is whole, and return the JSON value that it gave, or [].
 
         The folder is then held as in use. With `env`, room is made in its home, if that is capped.
         """
@@ -98,7 +98,7 @@ class InstallDir:
         INSTALL.remove_inside(self.folder, self.folder / INSTALL_MARKER)
         INSTALL.renew(self.folder)
         try:
-            contents = install()
+            contents = install() or []  # None would read as an install that never finished.
             if not (self.folder / self.essential).exists():
                 raise ProvisionError(
                     f"{self.description} was installed without {self.essential}.",

@@ -145,6 +145,7 @@ def compiled_by(child, *results):
 def test_each_source_is_compiled_once_at_its_first_call(user, tmp_path, cli):
     said = user.install(write_project(tmp_path / "ways", NAMES), "--lazy").stdout
     assert "managed.cu was compiled at once" in said
+    assert said.count("Installing what compiles kernels") <= 1
     assert compiled_by(start(user, *WAYS, "managed"), *[7] * (len(WAYS) + 1)) == list(WAYS)
     assert compiled_by(start(user, *WAYS), *[7] * len(WAYS)) == []
 

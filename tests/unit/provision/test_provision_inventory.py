@@ -34,6 +34,11 @@ def test_any_lost_file_causes_a_new_install(slot, lost):
     assert (slot.folder / lost).exists()
 
 
+def test_an_install_that_records_nothing_is_whole_too(slot):
+    slot.ensure(lambda: fill(slot) and None)
+    slot.ensure(pytest.fail)
+
+
 def test_a_lost_folder_is_named_but_byte_code_may_go(slot):
     def install():
         write_atomically(slot.folder / "lib/__pycache__/a.pyc", "")
