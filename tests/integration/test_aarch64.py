@@ -27,6 +27,7 @@ PROBING = """
     assert sysconfig.get_platform() == "linux-aarch64"
     assert open(f"{TORCH_LIB_PATH}/libc10.so", "rb").read(19)[18] == 183
     setup(name="arm", version="1", packages=["arm"], cmdclass={"build_ext": BuildExtension},
+          install_requires=['torch<2; platform_machine == "x86_64"'],
           ext_modules=[CUDAExtension("arm.libk", ["k.cu"]),
                        CUDAExtension("arm.libdriver", ["driver.cpp"], libraries=["cuda"])])
     """
@@ -63,7 +64,8 @@ def test_a_script_sees_the_target_and_its_wheel_is_tested_under_emulation(projec
     files = {"setup.py": PROBING, "k.cu": SOURCE, "arm/__init__.py": PACKAGE}
     files["tests/test_it.py"] = "import arm\ndef test_value(): assert arm.value == 2"
     files["driver.cpp"] = "#include <cuda.h>\nint start() { return cuInit(0); }"
-    root = project(files=files)
+    root = project(files={**files, "kernelwright.toml": 'platform = "aarch64"\narchs = "9.0"'})
+    cli("lock", root)
     failed = cli("build", root, *ARM, status=1, code="script-failed")
     assert "$KERNELWRIGHT_EMULATOR" in failed.stderr
     cli("build", root, *ARM, "--combine", "--self-check", BEFORE="$KERNELWRIGHT_EMULATOR")

@@ -16,6 +16,7 @@ from packaging.version import Version
 from kernelwright.compat import applies, is_torch, labelled, torch_build_needed, torches_that_load
 from kernelwright.environment import Environment
 from kernelwright.errors import ConfigError, InputError
+from kernelwright.platforms import Platform
 from kernelwright.record import RECORD_NAME, BuildRecord
 from kernelwright.reporting import say
 from kernelwright.versions import Release
@@ -55,7 +56,7 @@ def stamp(
         draft = Draft(contents.archive)
         draft.set_record(record)
         if overrides_pin or record.torch_abi != "none":
-            _settle_conflicts(draft, record, overrides_pin)
+            _settle_conflicts(draft, record, contents.platform, overrides_pin)
         if record.torch_abi != "none":
             _require_torch(draft, record)
         draft.members |= _guard(contents, record, guarding or Guarding())
@@ -102,14 +103,16 @@ def _build_of(record: BuildRecord, contents: Contents, guarding: Guarding) -> Bu
     )
 
 
-def _settle_conflicts(draft: Draft, record: BuildRecord, overrides_pin: bool) -> None:
+def _settle_conflicts(
+    draft: Draft, record: BuildRecord, platform: Platform, overrides_pin: bool
+) -> None:
     """Drop or refuse each requirement of the project's that rules out the build's torch."""
     # Going backwards keeps the indexes right while fields are deleted.
     for index, own in reversed(draft.requirements().items()):
         if not is_torch(own):
             continue
         is_admitted = own.specifier.contains(record.torch, prereleases=True)
-        rules_out = applies(own, Release.of(record.python)) and not is_admitted
+        rules_out = applies(own, Release.of(record.python), platform=platform) and not is_admitted
         if overrides_pin and (own.url or rules_out):
             say(f"The project requires {own}. That was dropped, for torch {record.torch}.")
             del draft.fields[index]

@@ -163,6 +163,13 @@ def test_a_torch_without_an_aarch64_build_is_refused_with_those_that_have_one(
         require_cells(plan(f'platform = "aarch64"\n{settings}'))
 
 
+def test_a_torch_wheel_for_another_platform_is_refused(plan, root, refused):
+    wheel = root / "torch-2.11.0+cu130-cp312-cp312-manylinux_2_28_x86_64.whl"
+    wheel.touch()
+    with refused(ConfigError, "no-cells", "is not for aarch64"):
+        require_cells(plan(f'platform = "aarch64"\ntargets = [{{ torch-wheel = "{wheel}" }}]'))
+
+
 def test_platform_is_an_axis_that_entries_select(plan, arm_torches):
     def ids(settings, **options):
         cells = plan(f'torch = ["2.11.0", "2.13.0"]\n{settings}', **options).cells
