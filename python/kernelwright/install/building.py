@@ -62,8 +62,8 @@ class Builder:
     needs_lent_tools: bool = False
     #: Each build begins once, so that two which need each other end in an error.
     _begun: set[int] = field(default_factory=set)
-    #: The toolkit with which each was built.
-    _toolkits: dict[int, Path] = field(default_factory=dict)
+    #: The folders that each lazy build needs at its first calls.
+    _needed_later: dict[int, list[Path]] = field(default_factory=dict)
 
     def build(self, choice: Choice) -> None:
         """Give a choice its wheel, if it has a source that was not compiled yet."""
@@ -93,7 +93,7 @@ class Builder:
         if choice.is_lazy:
             assert choice.package and choice.package.info
             info = self.target.site_dir / choice.package.info.name
-            lazy.keep_tools_for(info, self._toolkits[id(choice)], self.env)
+            lazy.keep_tools_for(info, self._needed_later[id(choice)], self.env)
             say("Each source's kernels are compiled when one of them is first called.")
         else:
             say(f"Its wheel is kept at {wheel}")
@@ -121,7 +121,8 @@ class Builder:
         dist = dist_for(source.name, target, env)
         if dist.folder.is_dir():
             dist.folder.touch()  # One that is long unused is pruned.
-        later = lazy.lazy_command(target, env) if self.chooser.order.lazy else []
+        code = lazy.own_copy(env) if self.chooser.order.lazy else None
+        later = lazy.lazy_command(code, target, env) if code else []
         while True:
             cell = cell_for(target, project, options.archs, env, system=system)
             run = TargetRun(
@@ -136,8 +137,8 @@ class Builder:
             )
             (outcome,) = run.build([cell])
             if outcome.entry:
-                if later:
-                    self._toolkits[id(choice)] = run.tools(cell).toolchain.toolkit.root
+                if code:
+                    self._needed_later[id(choice)] = [code, run.tools(cell).toolchain.toolkit.root]
                 wheel = dist.folder / outcome.entry.path
                 self.needs_lent_tools |= not cell.archs and compiles_at_run_time(wheel)
                 return wheel

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import kernelwright
@@ -22,20 +23,21 @@ ADVICE = (
 _OLDEST_PYTHON = (3, 10)
 
 
-def lazy_command(target: TargetEnvironment, env: Environment) -> list[str]:
-    """Return the command for deferred compiles. It outlasts an upgrade or removal of ours."""
+def lazy_command(code: Path, target: TargetEnvironment, env: Environment) -> list[str]:
+    """Return the command for deferred compiles, which runs `code` from `own_copy`."""
     python = target.python if tuple(target.release) >= _OLDEST_PYTHON else sys.executable
-    return command_for(os.path.realpath(python), str(_own_copy(env)), str(env.cache_dir))
+    return command_for(os.path.realpath(python), str(code), str(env.cache_dir))
 
 
-def keep_tools_for(info: Path, toolkit: Path, env: Environment) -> None:
+def keep_tools_for(info: Path, folders: Iterable[Path], env: Environment) -> None:
     """Keep pruning from what a lazy package needs, for as long as `info` is that of one."""
-    for folder in (_own_copy(env), toolkit):
+    for folder in folders:
         if folder.is_relative_to(env.home):
             keep_while(folder, info / LAZY_NAME)
 
 
-def _own_copy(env: Environment) -> Path:
+def own_copy(env: Environment) -> Path:
+    """Return a folder with our package, which outlasts its upgrade or removal."""
     name = kernelwright.__name__
     stem, description = env.home / "envs/lazy", "what compiles kernels at their first call"
     directory = InstallDir.named(stem, [own_recipe(env)], description, name)
