@@ -201,14 +201,21 @@ def _stamp_and_verify(
     if repaired.torch_use == "none":
         record = dataclasses.replace(record, torch_abi="none", stable_abi=None)
     guarding, folder = settings.guarding, space.folder / "stamped"
+    is_lazy = bool(tools.duties.lazy_command)
     with reporting_to(said.append):
         wheel = stamp(
-            archive.path, folder, record, env, guarding, overrides_pin=settings.overrides_pin
+            archive.path,
+            folder,
+            record,
+            env,
+            guarding,
+            overrides_pin=settings.overrides_pin,
+            compress=not is_lazy,  # Such a wheel is never kept, and its jobs are compressed.
         )
     expect = Expectations(
         platform=settings.platform,
         max_bytes=settings.max_bytes,
-        is_lazy=bool(tools.duties.lazy_command),
+        is_lazy=is_lazy,
         find_torches=TorchFinder([tools.torch], None, env),
     )
     report = verify(wheel, expect)

@@ -47,6 +47,7 @@ def stamp(
     guarding: Guarding | None = None,
     *,
     overrides_pin: bool = False,
+    compress: bool = True,
 ) -> Path:
     """Write a copy of the wheel with its label, torch requirement, build record and guard.
 
@@ -60,7 +61,8 @@ def stamp(
         if record.torch_abi != "none":
             _require_torch(draft, record)
         draft.members |= _guard(contents, record, guarding or Guarding())
-        return draft.write(labelled(contents.archive.version, record.label), out_dir, env)
+        version = labelled(contents.archive.version, record.label)
+        return draft.write(version, out_dir, env, compress=compress)
 
 
 def _torches_of(record: BuildRecord) -> SpecifierSet:
@@ -188,7 +190,9 @@ class Draft:
         name = f"{self._archive.dist_info}/{RECORD_NAME}"
         self.members[name] = Member.of(record.to_json().encode())
 
-    def write(self, version: Version, out_dir: Path, env: Environment) -> Path:
+    def write(
+        self, version: Version, out_dir: Path, env: Environment, *, compress: bool = True
+    ) -> Path:
         """Pack the wheel, with `version` in its file name, its folder names and its METADATA."""
         for index in self.values("version"):
             self.fields[index] = f"Version: {version}"
@@ -198,4 +202,4 @@ class Draft:
         project, _, tags = self._archive.path.name.split("-", 2)
         stem = f"{project}-{version}"
         renamed = {_VERSIONED_FOLDER.sub(stem, name): each for name, each in self.members.items()}
-        return pack(out_dir / f"{stem}-{tags}", renamed, env)
+        return pack(out_dir / f"{stem}-{tags}", renamed, env, compress=compress)
