@@ -181,7 +181,9 @@ def test_line_info_that_keeps_cells_from_sharing_is_noticed(launcher):
     assert each.journal.events(Cubins)[0].line_info_bytes > 0
 
 
-def test_the_number_of_cores_never_changes_the_bytes(launcher):
+# ptxas notes its options. With the first ones, a second digit would not fit the note's padding.
+@pytest.mark.parametrize("flags", [[SM80], [SM80, "-lineinfo"], ["-arch=sm_120", "-Xptxas=-v"]])
+def test_the_number_of_cores_never_changes_the_bytes(launcher, flags):
     bulk = f'asm volatile("/* {"x" * 200_000} */");'  # Only much PTX is given threads.
     source = f"template <int N> __global__ void k(int* x) {{ {bulk} x[N] = *x; }}\n"
     source += "".join(f"template __global__ void k<{n}>(int*);\n" for n in range(8))
@@ -189,7 +191,7 @@ def test_the_number_of_cores_never_changes_the_bytes(launcher):
     for cores in (1, 64):
         each = launcher(str(cores), cores=cores, memory_bytes=1 << 40, verbose=True)
         (each.project / "k.cu").write_text(source)
-        assert "--split-compile" in each.run("nvcc", "-c", "k.cu", SM80).stderr
+        assert "--split-compile" in each.run("nvcc", "-c", "k.cu", *flags).stderr
         made.add((each.project / "k.o").read_bytes())
     assert len(made) == 1
 

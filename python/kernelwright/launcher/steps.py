@@ -19,6 +19,13 @@ from kernelwright.launcher.compiler_identity import CannotSplit
 from kernelwright.launcher.dependency_files import prerequisites_in
 from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.prefix_map import LINKS, unlinked
+from kernelwright.launcher.ptxas_threads import (
+    BYTES_PER_THREAD,
+    ONE_THREAD,
+    as_from_one_thread,
+    most_threads,
+    with_threads,
+)
 from kernelwright.launcher.settings import Settings
 from kernelwright.reporting import to_stderr
 
@@ -26,8 +33,6 @@ from kernelwright.reporting import to_stderr
 MESSAGES = "messages"
 #: The file in which the assembler lists what it read.
 ASSEMBLER_INPUTS = "assembler.d"
-#: A step that has this option with the value 1 is given further threads.
-THREADS_OPTION = "--split-compile"
 
 _OUT_OF_MEMORY = re.compile(
     r"Killed signal terminated|died due to signal 9|^Killed$|out of memory|memory exhausted"
@@ -37,9 +42,6 @@ _OUT_OF_MEMORY = re.compile(
 # Guesses for a step that has never run: a base, and so much for each byte of its input.
 _BASE_BYTES, _BYTES_PER_INPUT_BYTE = 250 << 20, 150
 _WHOLE_COMPILE_BYTES = 2 << 30
-_MOST_THREADS, _BYTES_PER_THREAD = 8, 200 << 20
-#: ptxas notes its options in the cubin. Nothing else in it depends on the number of threads.
-_THREADS_NOTE = re.compile(rb"(?<= -split-compile )[2-9](?= )")
 
 
 class StepFailed(Exception):
@@ -79,6 +81,10 @@ class Step(NamedTuple):
     def input_bytes(self) -> int:
         return max(map(len, self.inputs.values()), default=0)
 
+    @property
+    def takes_threads(self) -> bool:
+        return self.name == "ptxas" and ONE_THREAD in self.arguments
+
     def lay_out(self, folder: Path) -> None:
         """Write the inputs into the folder in which the step will run."""
         for name, content in self.inputs.items():
@@ -93,8 +99,8 @@ class Step(NamedTuple):
             entry = {name: (folder / name).read_bytes() for name in self.outputs}
         except FileNotFoundError as error:
             raise StepFailed(f"{self.name} did not write {error.filename}.\n") from None
-        if f"{THREADS_OPTION}=1" in self.arguments:
-            entry = {name: _THREADS_NOTE.sub(b"1", data, count=1) for name, data in entry.items()}
+        if self.takes_threads:
+            entry = {name: as_from_one_thread(data) for name, data in entry.items()}
         return {**entry, MESSAGES: unlinked(messages).encode("utf-8", "surrogateescape")}
 
 
@@ -160,6 +166,7 @@ class Runner:
                     step.variables,
                     cwd=folder,
                     input_bytes=step.input_bytes,
+                    threads=self._most_threads(step) if step.takes_threads else 1,
                     control=control,
                 )
             except StepFailed as failure:
@@ -201,22 +208,25 @@ class Runner:
         cwd: Path | None = None,
         input_bytes: int | None = None,
         cores: int = 1,
+        threads: int = 1,
         control: Control | None = None,
     ) -> str:
         """Run a command within the budget, and return what it printed.
 
         If it is killed for memory, it runs once more, alone. `input_bytes` helps to guess its
-        memory the first time, and None stands for a whole compile.
+        memory the first time, and None stands for a whole compile. ptxas gets up to `threads`.
         """
         if self.settings.verbose:
             to_stderr(process.show(command))
         claim = Claim(cores, cores * self._expected_peak(name, input_bytes))
-        done = self._measured(name, arch, command, env, cwd, claim, control=control)
+        done = self._measured(
+            name, arch, command, env, cwd, claim, control=control, threads=threads
+        )
         if _ran_out_of_memory(done):
             self.journal.add(events.Retry(self.source, name, arch))
             self._remember_peak(name, 2 * max(done.peak_bytes, claim.memory_bytes))
             done = self._measured(
-                name, arch, command, env, cwd, self._budget.total, control=control
+                name, arch, command, env, cwd, self._budget.total, control=control, threads=threads
             )
         if done.status:
             alone = f"{name} ran out of memory, even alone.\n" if _ran_out_of_memory(done) else ""
@@ -237,6 +247,16 @@ class Runner:
         """An empty folder that lasts as long as the block."""
         with tempfile.TemporaryDirectory(dir=self.journal.folder) as folder:
             yield Path(folder)
+
+    def _most_threads(self, step: Step) -> int:
+        name, ptx = max(step.inputs.items(), key=lambda each: len(each[1]))
+
+        def assemble(text: bytes, count: int) -> list[bytes]:
+            arguments = with_threads(step.arguments, count)
+            made = self.here(step._replace(arguments=arguments, inputs={**step.inputs, name: text}))
+            return [made[output] for output in step.outputs]
+
+        return most_threads(self.settings.cores, ptx, assemble)
 
     def _through_sccache(self, step: Step) -> Entry | None:
         """The step's outputs from sccache, or None if it has to run here.
@@ -280,17 +300,14 @@ class Runner:
         claim: Claim,
         is_hopeless: Callable[[], bool] | None = None,
         control: Control | None = None,
+        threads: int = 1,
     ) -> process.Measured:
         """Wait until the claim fits the budget, run the command, and record its cost."""
-        one_thread = f"{THREADS_OPTION}=1"
-        most_threads = min(self.settings.cores, _MOST_THREADS)
-        wanted = most_threads - 1 if one_thread in command and name == "ptxas" else 0
         budget, stop = self._budget, control.stop if control else None
-        with budget.holding(claim), budget.holding_threads(wanted, _BYTES_PER_THREAD) as more:
+        with budget.holding(claim), budget.holding_threads(threads - 1, BYTES_PER_THREAD) as more:
             if self.abandoned.is_set() or (stop and stop.is_set()):
                 raise StepFailed("")
-            threads = f"{THREADS_OPTION}={1 + more}"
-            command = [threads if word == one_thread else word for word in command]
+            command = with_threads(command, 1 + more)
             started = time.time()
             if control:
                 control.started, control.ended = started, 0.0

@@ -24,7 +24,8 @@ from kernelwright.launcher.compiler_identity import (
 )
 from kernelwright.launcher.gcc.preprocess import GccCall
 from kernelwright.launcher.prefix_map import PrefixMap, absolute
-from kernelwright.launcher.steps import THREADS_OPTION, Step
+from kernelwright.launcher.ptxas_threads import ONE_THREAD
+from kernelwright.launcher.steps import Step
 
 #: The folder in which nvcc is told to keep its intermediate files. It is never made.
 KEEP = "kernelwright.keep"
@@ -236,7 +237,7 @@ class NvccTools:
         has_own_threads = any("split-compile" in word for word in words) or self.option_files
         has_much_work = len(ptx) > _THREADED_PTX_BYTES and ptx.count(b".entry ") > 1
         if has_much_work and not has_own_threads and self._ptxas_has_threads(words[0]):
-            arguments.append(f"{THREADS_OPTION}=1")
+            arguments.append(ONE_THREAD)
         outputs = [CUBIN] if "-o" in words else []  # PTX that ships alone is only checked.
         return self._step(words[0], arch, arguments, inputs, outputs)
 
