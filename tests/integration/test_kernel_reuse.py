@@ -182,7 +182,15 @@ def test_line_info_that_keeps_cells_from_sharing_is_noticed(launcher):
 
 
 # ptxas notes its options. With the first ones, a second digit would not fit the note's padding.
-@pytest.mark.parametrize("flags", [[SM80], [SM80, "-lineinfo"], ["-arch=sm_120", "-Xptxas=-v"]])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [SM80],
+        [SM80, "-lineinfo"],
+        ["-arch=sm_120", "-Xptxas=-v"],
+        [SM80, "-Xptxas=-e=_Z1kILi0EEvPi"],
+    ],
+)
 def test_the_number_of_cores_never_changes_the_bytes(launcher, flags):
     bulk = f'asm volatile("/* {"x" * 200_000} */");'  # Only much PTX is given threads.
     source = f"template <int N> __global__ void k(int* x) {{ {bulk} x[N] = *x; }}\n"
@@ -192,6 +200,7 @@ def test_the_number_of_cores_never_changes_the_bytes(launcher, flags):
         each = launcher(str(cores), cores=cores, memory_bytes=1 << 40, verbose=True)
         (each.project / "k.cu").write_text(source)
         assert "--split-compile" in each.run("nvcc", "-c", "k.cu", *flags).stderr
+        assert flags[0] != SM80 or list(each.steps_run).count("ptxas") == 1
         made.add((each.project / "k.o").read_bytes())
     assert len(made) == 1
 

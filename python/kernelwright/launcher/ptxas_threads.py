@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 ONE_THREAD = "--split-compile=1"
 BYTES_PER_THREAD = 200 << 20
 
-_MOST_WITH_ONE_DIGIT, _MOST = 9, 16
+MOST_WITH_ONE_DIGIT, _MOST = 9, 16
 _NOTE = re.compile(rb" -split-compile (\d\d?)( [^\0]*)")
 _PTX_HEADER = re.compile(rb"\.address_size \d+\n")
 
@@ -30,8 +30,8 @@ def most_threads(cores: int, ptx: bytes, assemble: Callable[[bytes, int], list[b
     follows. An empty module shows whether it does.
     """
     header = _PTX_HEADER.search(ptx)
-    if cores > _MOST_WITH_ONE_DIGIT and header:
-        few, many = (assemble(ptx[: header.end()], it) for it in (_MOST_WITH_ONE_DIGIT, _MOST))
+    if cores > MOST_WITH_ONE_DIGIT and header:
+        few, many = (assemble(ptx[: header.end()], it) for it in (MOST_WITH_ONE_DIGIT, _MOST))
         if list(map(as_from_one_thread, few)) == list(map(as_from_one_thread, many)):
             return min(cores, _MOST)
-    return min(cores, _MOST_WITH_ONE_DIGIT)
+    return min(cores, MOST_WITH_ONE_DIGIT)

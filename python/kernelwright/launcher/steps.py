@@ -21,6 +21,7 @@ from kernelwright.launcher.journal import Journal
 from kernelwright.launcher.prefix_map import LINKS, unlinked
 from kernelwright.launcher.ptxas_threads import (
     BYTES_PER_THREAD,
+    MOST_WITH_ONE_DIGIT,
     ONE_THREAD,
     as_from_one_thread,
     most_threads,
@@ -253,10 +254,15 @@ class Runner:
 
         def assemble(text: bytes, count: int) -> list[bytes]:
             arguments = with_threads(step.arguments, count)
-            made = self.here(step._replace(arguments=arguments, inputs={**step.inputs, name: text}))
+            inputs = {**step.inputs, name: text}
+            # Under the step's own name, its small peak would become the step's claim of memory.
+            made = self.here(step._replace(name="ptxas trial", arguments=arguments, inputs=inputs))
             return [made[output] for output in step.outputs]
 
-        return most_threads(self.settings.cores, ptx, assemble)
+        try:
+            return most_threads(self.settings.cores, ptx, assemble)
+        except StepFailed:  # An option such as --entry may need the real kernels.
+            return MOST_WITH_ONE_DIGIT
 
     def _through_sccache(self, step: Step) -> Entry | None:
         """The step's outputs from sccache, or None if it has to run here.
